@@ -1,0 +1,1 @@
+"""The layers, one a file. Import them from `keras_sbn`."""

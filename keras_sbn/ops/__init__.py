@@ -1,0 +1,1 @@
+"""Private tensor maths, and the only place that names a backend."""
