@@ -1,0 +1,56 @@
+"""The options that the loaders share, checked once."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from numbers import Integral, Real
+from typing import Any
+
+from keras_sbn.datasets.dataset import check_names
+
+
+@dataclass(frozen=True)
+class Options:
+    """See `load` for the meanings."""
+
+    image_size: tuple[int, int] | None
+    channels: int | None
+    classes: tuple[str, ...] | None
+    limits: dict[str, int | None]
+    test_fraction: float
+
+
+def check_options(
+    image_size: int | tuple[int, int] | None,
+    channels: int | None,
+    classes: Sequence[str] | None,
+    max_train: int | None,
+    max_test: int | None,
+    test_fraction: float,
+) -> Options:
+    """Refuses bad values before anything is read or downloaded."""
+    size: Any = image_size
+    if size is not None:
+        size = tuple(size) if isinstance(size, tuple | list) else (size, size)
+        if len(size) != 2 or not all(_is_positive_integer(side) for side in size):
+            raise ValueError(
+                "`image_size` must be a positive integer or a pair of them, (height, width). "
+                f"Received: {image_size!r}"
+            )
+    if channels is not None and not (_is_positive_integer(channels) and channels in (1, 3)):
+        raise ValueError(f"`channels` must be 1 (grey), 3 (RGB) or None. Received: {channels!r}")
+    limits = {"train": max_train, "test": max_test}
+    for split, limit in limits.items():
+        if limit is not None and not _is_positive_integer(limit):
+            raise ValueError(
+                f"`max_{split}` must be a positive integer or None. Received: {limit!r}"
+            )
+    if not isinstance(test_fraction, Real) or not 0 <= test_fraction < 1:
+        raise ValueError(
+            f"`test_fraction` must be at least 0 and below 1. Received: {test_fraction!r}"
+        )
+    names = None if classes is None else check_names("classes", classes)
+    return Options(size, channels, names, limits, test_fraction)
+
+
+def _is_positive_integer(value: Any) -> bool:
+    return isinstance(value, Integral) and not isinstance(value, bool) and int(value) > 0
