@@ -1,0 +1,162 @@
+"""Reads `data`, in any form that `Model.predict` takes, one batch at a time.
+
+`predict` itself will not do: it keeps every output, and under torch DDP it wraps the model and
+waits for the other processes, whose shards may have another length.
+"""
+
+import contextlib
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import keras
+import numpy as np
+
+BATCH_SIZE = 128
+_TF_INFINITE_CARDINALITY = -1
+
+
+def is_one_shot(data: Any) -> bool:
+    """Whether reading `data` uses it up, as with a generator."""
+    return isinstance(data, Iterator)
+
+
+def stream(
+    probe: keras.Model, data: Any, *, batch_size: int = BATCH_SIZE, max_samples: int | None = None
+) -> Iterator[Any]:
+    """Yields the outputs of `probe`, as NumPy arrays, for each batch of `data`.
+
+    The probe runs eagerly, in inference mode, without gradients and in this process alone. Its
+    outputs may have any shape. The other arguments are those of `batches`.
+    """
+    # Beside a model with one input, `(x, y)` can only mean inputs and targets.
+    if isinstance(data, tuple) and len(data) in (2, 3):
+        num_inputs = len(getattr(probe, "inputs", None) or ())
+        if len(keras.tree.flatten(data[0])) == num_inputs:
+            data = data[0]
+    for inputs in batches(data, batch_size=batch_size, max_samples=max_samples):
+        with _local_inference(probe):
+            outputs = probe(_map(_to_tensor, inputs), training=False)
+        yield _map(keras.ops.convert_to_numpy, outputs)
+
+
+def batches(
+    data: Any, *, batch_size: int = BATCH_SIZE, max_samples: int | None = None
+) -> Iterator[Any]:
+    """Yields the inputs in each batch of `data`, as NumPy arrays, without targets or weights.
+
+    Args:
+        data: Arrays, or lists and dicts of them; or a `tf.data.Dataset`, `PyDataset`, torch
+            `DataLoader` or generator of `x`, `(x,)`, `(x, y)` or `(x, y, sample_weight)`.
+        batch_size: Rows a batch when `data` is arrays. Data sets keep their own batches.
+        max_samples: Stops after exactly this many rows. Endless data sets need it.
+
+    Raises:
+        ValueError: If `data` has no rows, is endless, or has arrays of unequal lengths.
+        TypeError: If `data` has none of these forms.
+    """
+    if max_samples is None and _is_endless(data):
+        raise ValueError(
+            "`data` must end, because all of it is read: pass the data set before `repeat()`, or "
+            f"a finite part of it. Received: an endless {type(data).__name__}"
+        )
+    seen = 0
+    for inputs in _read(data, batch_size):
+        inputs = _map(_to_host, inputs)
+        rows = _count_rows(inputs)
+        if max_samples is not None and seen + rows >= max_samples:
+            yield _slice(inputs, 0, max_samples - seen)
+            return
+        if rows:
+            seen += rows
+            yield inputs
+    if not seen:
+        hint = ", which may have been used up" if is_one_shot(data) else ""
+        raise ValueError(
+            f"`data` must hold at least one row. Received: an empty {type(data).__name__}{hint}"
+        )
+
+
+def _read(data: Any, batch_size: int) -> Iterator[Any]:
+    leaves = _leaves(data)
+    if leaves and all(hasattr(leaf, "shape") for leaf in leaves):
+        for start in range(0, _count_rows(data), batch_size):
+            yield _slice(data, start, start + batch_size)
+    elif isinstance(data, keras.utils.PyDataset):
+        data.on_epoch_begin()
+        for index in itertools.islice(itertools.count(), data.num_batches):
+            yield keras.utils.unpack_x_y_sample_weight(data[index])[0]
+        data.on_epoch_end()
+    elif isinstance(data, Iterable) and not isinstance(data, str | bytes | list | tuple | dict):
+        for batch in data:
+            yield keras.utils.unpack_x_y_sample_weight(batch)[0]
+    else:
+        raise TypeError(
+            "`data` must be an array, a list or dict of arrays, a `tf.data.Dataset`, a "
+            "`PyDataset`, a torch `DataLoader` or a generator of batches. "
+            f"Received: data={repr(data)[:80]} of type {type(data).__name__}"
+        )
+
+
+def _is_endless(data: Any) -> bool:
+    if isinstance(data, keras.utils.PyDataset):
+        return data.num_batches is None
+    if callable(getattr(data, "cardinality", None)):
+        return int(data.cardinality()) == _TF_INFINITE_CARDINALITY
+    return False
+
+
+def _leaves(structure: Any) -> list[Any]:
+    return [leaf for leaf in keras.tree.flatten(structure) if leaf is not None]
+
+
+def _map(function: Any, structure: Any) -> Any:
+    return keras.tree.map_structure(lambda x: None if x is None else function(x), structure)
+
+
+def _count_rows(inputs: Any) -> int:
+    shapes = [tuple(leaf.shape) for leaf in _leaves(inputs)]
+    if not all(shapes) or len({shape[0] for shape in shapes}) != 1:
+        raise ValueError(
+            f"The arrays in `data` must have the same number of rows. Received: shapes {shapes}"
+        )
+    return int(shapes[0][0])
+
+
+def _slice(inputs: Any, start: int, stop: int) -> Any:
+    # A pandas object is sliced by position only through `iloc`.
+    return _map(lambda x: getattr(x, "iloc", x)[start:stop], inputs)
+
+
+def _to_host(x: Any) -> np.ndarray:
+    """Converts a tensor of any framework, not only of the backend in use."""
+    if keras.ops.is_tensor(x):
+        return keras.ops.convert_to_numpy(x)
+    if hasattr(x, "detach"):  # torch
+        return x.detach().cpu().numpy()
+    if hasattr(x, "toarray"):  # scipy.sparse
+        return x.toarray()
+    if type(x).__name__ == "PerReplica":  # a distributed tf.data.Dataset
+        return np.concatenate(x.values)
+    return np.asarray(x)
+
+
+def _to_tensor(x: np.ndarray) -> Any:
+    if x.dtype.kind in "OSU" and keras.backend.backend() != "tensorflow":
+        return x
+    # As in `predict`, floats become Keras's default. The copy suits torch, which wants to write.
+    dtype = keras.config.floatx() if x.dtype.kind == "f" else x.dtype
+    return keras.ops.convert_to_tensor(np.array(x, dtype=dtype))
+
+
+def _local_inference(probe: keras.Model) -> contextlib.AbstractContextManager[Any]:
+    """A scope in which a call records no gradients and involves no other process."""
+    if keras.backend.backend() == "torch":
+        import torch
+
+        return torch.no_grad()
+    if keras.backend.backend() == "jax":
+        spread = [v for v in probe.variables if not getattr(v.value, "is_fully_addressable", True)]
+        if spread and all(v.value.is_fully_replicated for v in spread):
+            return keras.StatelessScope([(v, v.value.addressable_data(0)) for v in spread])
+    return contextlib.nullcontext()
