@@ -45,8 +45,11 @@ def read_image(path: Path, size: tuple[int, int], channels: int) -> np.ndarray:
 def _open(path: Path) -> Iterator[Any]:
     pillow = import_extra("PIL.Image", "datasets")
     try:
-        with pillow.open(path) as image:
+        # Given a path, Pillow maps the file into memory, which garbles a rotated TIFF.
+        with path.open("rb") as file, pillow.open(file) as image:
             yield image
+    except pillow.UnidentifiedImageError as error:
+        raise ValueError(f"Cannot read the image {path}: it is damaged, or no image.") from error
     except MemoryError:
         raise
     except Exception as error:  # Pillow's decoders raise many kinds, and few name the file.

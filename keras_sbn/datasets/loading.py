@@ -203,7 +203,8 @@ def _first_rows(dataset: Dataset, split: str, limit: int | None) -> dict:
         return {}
     for field in (f"y_{split}", f"context_{split}"):
         ids = getattr(dataset, field)
-        if ids[0] != ids[-1] and np.all(np.diff(ids) >= 0):
+        # A handful of rows can be in order by chance.
+        if len(ids) > 10 and ids[0] != ids[-1] and np.all(np.diff(ids) >= 0):
             warnings.warn(
                 f"`max_{split}={limit}` keeps the first rows, but `{field}` is sorted, so they "
                 "are no fair sample. Shuffle the rows in the file.",

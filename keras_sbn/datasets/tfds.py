@@ -33,13 +33,15 @@ def read_tfds(name: str) -> Dataset:
     for module in ("importlib_resources", "tensorflow"):
         import_extra(module, "datasets")
 
-    splits, info = tfds.load(_TFDS_NAMES[name], split=list(SPLITS), batch_size=-1, with_info=True)
+    splits, info = tfds.load(_TFDS_NAMES[name], split=list(SPLITS), batch_size=1024, with_info=True)
     has_superclasses = _SUPERCLASS in info.features
     fields = {
         "class_names": info.features["label"].names,
         "context_names": info.features[_SUPERCLASS].names if has_superclasses else [name],
     }
-    for split, rows in zip(SPLITS, tfds.as_numpy(splits), strict=True):
+    for split, stream in zip(SPLITS, splits, strict=True):
+        batches = list(tfds.as_numpy(stream))
+        rows = {key: np.concatenate([batch[key] for batch in batches]) for key in batches[0]}
         fields[f"x_{split}"] = rows["image"]
         fields[f"y_{split}"] = rows["label"]
         fields[f"context_{split}"] = rows.get(_SUPERCLASS, np.zeros_like(rows["label"]))

@@ -1,0 +1,118 @@
+import sys
+
+import numpy as np
+import pytest
+
+from keras_sbn.datasets import load, load_domains
+
+
+def test_classes_are_chosen_before_rows_are_counted(tmp_path, write_npz):
+    arrays = write_npz("one")
+    dataset = load("one", tmp_path, classes=["c", "a"], max_train=3, max_test=100)
+    assert dataset.class_names == ("c", "a")
+    assert dataset.y_train.tolist() == [1, 0, 1]
+    np.testing.assert_array_equal(dataset.x_train, arrays["x_train"][[0, 2, 3]])
+    assert len(dataset.x_test) == 4
+
+
+def test_cutting_sorted_rows_warns(tmp_path, write_npz):
+    write_npz("one", y_train=np.arange(12) // 4)
+    with pytest.warns(UserWarning, match="`y_train` is sorted"):
+        load("one", tmp_path, max_train=4)
+
+
+def test_domains_share_a_shape_without_optional_packages(tmp_path, write_npz, monkeypatch):
+    for module in ("PIL", "PIL.Image", "tensorflow_datasets"):
+        monkeypatch.setitem(sys.modules, module, None)
+    grey, colour = write_npz("grey", (8, 6, 1)), write_npz("colour", (4, 4, 3), rows=(6, 3))
+    dataset = load_domains(["grey", "colour"], tmp_path)
+    assert dataset.context_names == ("grey", "colour")
+    assert dataset.x_train.shape == (18, 8, 6, 3)
+    assert dataset.context_train.tolist() == [0, 1, 0] * 6
+    np.testing.assert_array_equal(dataset.select("grey").x_test, grey["x_test"].repeat(3, -1))
+    np.testing.assert_array_equal(dataset.select("colour").y_train, colour["y_train"])
+
+    small = load_domains(["colour", "grey"], tmp_path, image_size=4, channels=1, max_train=8)
+    assert small.x_train.shape == (14, 4, 4, 1)
+    assert np.bincount(small.context_train).tolist() == [6, 8]
+
+
+def test_domains_match_classes_by_name(tmp_path, write_npz):
+    write_npz("one")
+    write_npz("two", class_names=np.array(["c", "d", "a"]))
+    dataset = load_domains(["one", "two"], tmp_path)
+    assert dataset.class_names == ("a", "b", "c", "d")
+    assert dataset.select("two").y_test.tolist() == [2, 3, 0, 2, 3, 0]
+    assert load_domains(["one", "two"], tmp_path, classes=["d"]).context_test.tolist() == [1, 1]
+
+
+def test_domains_of_different_tasks_are_refused(tmp_path, write_npz):
+    write_npz("one")
+    write_npz("two", class_names=np.array(["x", "y", "z"]))
+    with pytest.raises(ValueError, match="'one' shares no class"):
+        load_domains(["one", "two"], tmp_path)
+
+
+@pytest.mark.parametrize("names", ["one", [], ["one", "one"]])
+def test_bad_domain_names(tmp_path, names):
+    with pytest.raises(ValueError, match="`names` must be a list"):
+        load_domains(names, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("option", "value"),
+    [
+        ("image_size", 0),
+        ("image_size", 2.5),
+        ("image_size", (4, 4, 3)),
+        ("channels", 2),
+        ("classes", "a"),
+        ("classes", ["z"]),
+        ("max_train", 0),
+        ("max_test", -1),
+        ("test_fraction", 1),
+        ("test_fraction", float("nan")),
+    ],
+)
+def test_bad_options_are_named(tmp_path, write_npz, option, value):
+    write_npz("one")
+    with pytest.raises(ValueError, match=f"`{option}` must .*Received"):
+        load("one", tmp_path, **{option: value})
+
+
+def test_a_missing_set_or_folder_is_explained(tmp_path, write_npz):
+    write_npz("mnist")
+    with pytest.raises(FileNotFoundError, match=r"usps\.npz.*holds \['mnist'\]"):
+        load("usps", tmp_path)
+    for folder in (tmp_path / "absent", ""):
+        with pytest.raises(FileNotFoundError, match="`data` must be a folder"):
+            load("mnist", folder)
+    with pytest.raises(NotADirectoryError, match=r"`data` must be a folder.*mnist\.npz"):
+        load("mnist", tmp_path / "mnist.npz")
+    with pytest.raises(ValueError, match="`load_domains` takes several"):
+        load(["mnist"], tmp_path)
+
+
+def test_without_tensorflow_datasets_the_error_names_the_extra(monkeypatch):
+    monkeypatch.setitem(sys.modules, "tensorflow_datasets", None)
+    with pytest.raises(ImportError, match="`datasets` extra"):
+        load("cifar10")
+    # Every name is checked before the first download starts.
+    with pytest.raises(ValueError, match=r"'usps'.*pass `data`"):
+        load_domains(["mnist", "usps"])
+
+
+def test_the_real_digit_domains_join(data_folder):
+    names = ["mnist", "usps", "svhn", "mnist_m"]
+    dataset = load_domains(names, data_folder, image_size=28, max_train=100, max_test=10)
+    assert dataset.x_train.shape == (400, 28, 28, 3)
+    assert dataset.class_names == tuple("0123456789")
+    with np.load(data_folder / "mnist.npz") as mnist:
+        np.testing.assert_array_equal(dataset.x_test[::4, ..., :1], mnist["x_test"][:10])
+        np.testing.assert_array_equal(dataset.y_test[::4], mnist["y_test"][:10])
+
+
+def test_real_cifar100_has_five_classes_a_superclass(data_folder):
+    dataset = load("cifar100", data_folder)
+    pairs = np.unique([dataset.context_train, dataset.y_train], axis=1)
+    assert np.bincount(pairs[0]).tolist() == [5] * 20

@@ -1,0 +1,57 @@
+import numpy as np
+import pytest
+
+from keras_sbn.datasets import load
+
+
+def test_arrays_come_back_as_written(tmp_path, write_npz):
+    arrays = write_npz(
+        "sites",
+        context_train=np.arange(12) % 2,
+        context_test=np.arange(6) // 3,
+        context_names=np.array([b"north", b"south"]),
+    )
+    dataset = load("sites", tmp_path)
+    assert dataset.context_names == ("north", "south")
+    for key in arrays.keys() - {"context_names"}:
+        np.testing.assert_array_equal(getattr(dataset, key), arrays[key])
+
+
+def test_a_file_like_those_of_keras_datasets_needs_nothing_more(tmp_path, write_npz):
+    write_npz("bare", shape=(6, 6), class_names=None, y_test=np.full((6, 1), 3))
+    dataset = load("bare", str(tmp_path))
+    assert dataset.x_train.shape == (12, 6, 6, 1)
+    assert dataset.y_test.tolist() == [3] * 6
+    assert dataset.class_names == ("0", "1", "2", "3")
+    assert dataset.context_names == ("bare",)
+    assert dataset.context_train.tolist() == [0] * 12
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"y_test": None}, "y_test"),
+        ({"context_train": np.zeros(12, int)}, "context_test"),
+        ({"x_train": np.zeros((12, 6, 6, 1), "float32")}, "uint8.*float32"),
+        ({"y_train": np.zeros(11, int)}, "`y_train`"),
+        ({"y_train": np.eye(12, 3, dtype=int)}, r"`y_train`.*\(12, 3\)"),
+        ({"class_names": np.array(["a", "b", "c"], object)}, "pickle"),
+    ],
+)
+def test_bad_contents_name_the_file_and_the_fault(tmp_path, write_npz, changes, message):
+    write_npz("bad", **changes)
+    with pytest.raises(ValueError, match=rf"bad\.npz.*{message}"):
+        load("bad", tmp_path)
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [lambda b: b"", lambda b: b[: len(b) // 2], lambda b: b[:500] + bytes(20) + b[520:]],
+    ids=["empty", "truncated", "overwritten"],
+)
+def test_a_damaged_file_is_named(tmp_path, write_npz, damage):
+    write_npz("bad")
+    path = tmp_path / "bad.npz"
+    path.write_bytes(damage(path.read_bytes()))
+    with pytest.raises(ValueError, match=r"bad\.npz"):
+        load("bad", tmp_path)
