@@ -1,1 +1,6 @@
 """Private tensor maths, and the only place that names a backend."""
+
+from typing import Any, TypeAlias
+
+# A tensor of whichever backend Keras runs on; they share no base class.
+Tensor: TypeAlias = Any

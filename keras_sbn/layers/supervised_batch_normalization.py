@@ -1,0 +1,285 @@
+"""Supervised Batch Normalization (Faye, Azzag and Lebbah).
+
+The paper leaves open what happens to absent, rare and unseen contexts; the docstring says.
+"""
+
+import math
+import numbers
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import numpy as np
+from keras import constraints, initializers, ops, regularizers
+
+from keras_sbn.layers import context_checks
+from keras_sbn.ops import Tensor, backend
+from keras_sbn.ops.contexts import Context, read_context
+from keras_sbn.ops.normalization import Parameters, State, normalize_by_batch, normalize_by_state
+
+
+@keras.saving.register_keras_serializable(package="keras_sbn")
+class SupervisedBatchNormalization(keras.layers.Layer):
+    """Batch normalization with statistics per context. For a sample of context k:
+
+        y = gamma * (x - mean_k) / sqrt(variance_k + epsilon) / sqrt(prior_k) + beta
+
+    Call it on `[x, context]`. Training uses each context's batch statistics and moves its moving
+    statistics; inference, and a frozen layer, use the moving ones. `context` is one of:
+
+    - ids from 0 to `num_contexts - 1`, of shape `(N,)` or `(N, 1)`;
+    - -1 in place of an id, for unknown: the contexts' outputs are mixed by how likely each makes
+      the row. At inference so are the rows of a context that training never saw;
+    - `None`: every row is unknown;
+    - memberships of shape `(N, num_contexts)`, each row summing to 1.
+
+    Any other value raises. Where compiled code cannot raise, the row comes out NaN at inference,
+    and in training the loss does.
+
+    Args:
+        num_contexts: The number of contexts, K.
+        axis: The channel axis.
+        momentum: Of the moving statistics. A context's move only in the batches that hold it.
+        epsilon: Added to the variance.
+        center: Whether to add `beta`.
+        scale: Whether to multiply by `gamma`.
+        priors: The contexts' shares of the data, as positive counts or proportions. None is uniform.
+        prior_scaling: False drops `1 / sqrt(prior_k)`, which hurts when shares are very uneven.
+        per_context_affine: One `gamma` and `beta` a context. Needed when label mixes differ.
+        min_samples: A context with fewer values per channel than this in a batch is normalized
+            with its moving statistics, and still updates them.
+        **kwargs: Initializers, regularizers and constraints are those of `BatchNormalization`;
+            the rest go to `keras.layers.Layer`.
+    """
+
+    def __init__(
+        self,
+        num_contexts: int,
+        axis: int = -1,
+        momentum: float = 0.99,
+        epsilon: float = 1e-3,
+        center: bool = True,
+        scale: bool = True,
+        priors: Sequence[float] | np.ndarray | None = None,
+        prior_scaling: bool = True,
+        per_context_affine: bool = False,
+        min_samples: int = 2,
+        *,
+        beta_initializer: Any = "zeros",
+        gamma_initializer: Any = "ones",
+        moving_mean_initializer: Any = "zeros",
+        moving_variance_initializer: Any = "ones",
+        beta_regularizer: Any = None,
+        gamma_regularizer: Any = None,
+        beta_constraint: Any = None,
+        gamma_constraint: Any = None,
+        **kwargs: Any,
+    ) -> None:
+        # Autocasting would round float ids to half precision.
+        super().__init__(**{**kwargs, "autocast": False})
+        for argument, value, ok, rule in (
+            ("num_contexts", num_contexts, _is_count(num_contexts), "a positive integer"),
+            ("axis", axis, _is_integer(axis) and axis != 0, "one integer, and not the batch's 0"),
+            ("momentum", momentum, _is_within(momentum, 0, 1), "a number from 0 to 1"),
+            ("epsilon", epsilon, _is_within(epsilon, 0, math.inf), "finite and not negative"),
+            ("min_samples", min_samples, _is_count(min_samples), "a positive integer"),
+        ):
+            if not ok:
+                raise ValueError(f"`{argument}` must be {rule}. Received: {argument}={value!r}.")
+        self.num_contexts = int(num_contexts)
+        self.axis = int(axis)
+        self.momentum = float(momentum)
+        self.epsilon = float(epsilon)
+        self.center = bool(center)
+        self.scale = bool(scale)
+        # `self.priors` is the weight, which starts from these.
+        self._given_priors = None if priors is None else _normalize(priors, self.num_contexts)
+        self.prior_scaling = bool(prior_scaling)
+        self.per_context_affine = bool(per_context_affine)
+        self.min_samples = int(min_samples)
+        self.beta_initializer = initializers.get(beta_initializer)
+        self.gamma_initializer = initializers.get(gamma_initializer)
+        self.moving_mean_initializer = initializers.get(moving_mean_initializer)
+        self.moving_variance_initializer = initializers.get(moving_variance_initializer)
+        self.beta_regularizer = regularizers.get(beta_regularizer)
+        self.gamma_regularizer = regularizers.get(gamma_regularizer)
+        self.beta_constraint = constraints.get(beta_constraint)
+        self.gamma_constraint = constraints.get(gamma_constraint)
+        self.supports_masking = True
+        self.gamma: Any = None
+        self.beta: Any = None
+
+    @property
+    def _statistics_dtype(self) -> str:
+        return "float64" if self.variable_dtype == "float64" else "float32"
+
+    def build(self, input_shape: Any) -> None:
+        x_shape = self.compute_output_shape(input_shape)
+        size, channels = self.num_contexts, x_shape[self.axis]
+        self._rank = len(x_shape)
+        affine_shape = (size, channels) if self.per_context_affine else (channels,)
+        if self.scale:
+            self.gamma = self.add_weight(
+                name="gamma",
+                shape=affine_shape,
+                initializer=self.gamma_initializer,
+                regularizer=self.gamma_regularizer,
+                constraint=self.gamma_constraint,
+                autocast=False,
+            )
+        if self.center:
+            self.beta = self.add_weight(
+                name="beta",
+                shape=affine_shape,
+                initializer=self.beta_initializer,
+                regularizer=self.beta_regularizer,
+                constraint=self.beta_constraint,
+                autocast=False,
+            )
+
+        def add_state(name: str, shape: tuple[int, ...], initializer: Any, dtype: str) -> Any:
+            return self.add_weight(
+                name=name,
+                shape=shape,
+                initializer=initializer,
+                dtype=dtype,
+                trainable=False,
+                autocast=False,
+            )
+
+        dtype, table = self._statistics_dtype, (size, channels)
+        priors = np.full(size, 1 / size) if self._given_priors is None else self._given_priors
+        self.moving_mean = add_state("moving_mean", table, self.moving_mean_initializer, dtype)
+        self.moving_variance = add_state(
+            "moving_variance", table, self.moving_variance_initializer, dtype
+        )
+        self.priors = add_state("priors", (size,), initializers.Constant(priors), dtype)
+        self.samples_seen = add_state("samples_seen", (size,), "zeros", "float32")
+
+    def __call__(self, inputs: Any, *args: Any, **kwargs: Any) -> Tensor:
+        inputs = context_checks.check_pair(self.name, inputs, self.num_contexts)
+        return super().__call__(inputs, *args, **kwargs)
+
+    def call(self, inputs: Any, training: bool | None = None, mask: Any = None) -> Tensor:
+        x, given = inputs
+        self.compute_output_shape([x.shape, None if given is None else given.shape])
+        dtype = self._statistics_dtype
+        x = ops.cast(x, dtype)
+        mask = context_checks.align_mask(self.name, mask, x, self.axis)
+        context = self._checked_context(given, x, bool(training))
+
+        gamma, beta, priors, *statistics = (
+            None if weight is None else backend.snapshot(weight, dtype)
+            for weight in (self.gamma, self.beta, self.priors, *self._state_weights())
+        )
+        parameters = Parameters(gamma, beta, priors, self.prior_scaling, self.epsilon, self.axis)
+        state = State(*statistics)
+        if training and self.trainable:
+            y, state = normalize_by_batch(
+                x, context, mask, parameters, state, self.momentum, self.min_samples
+            )
+            for weight, value in zip(self._state_weights(), state, strict=True):
+                weight.assign(ops.cast(value, weight.dtype))
+        else:
+            y = normalize_by_state(x, context, mask, parameters, state, poison=not training)
+        return ops.cast(y, self.compute_dtype)
+
+    def _state_weights(self) -> State:
+        return State(self.moving_mean, self.moving_variance, self.samples_seen)
+
+    def _checked_context(self, given: Tensor | None, x: Tensor, training: bool) -> Context:
+        if given is not None and (x.shape[0] is None or given.shape[0] is None):
+            given = backend.require(
+                ops.equal(ops.shape(x)[0], ops.shape(given)[0]),
+                f"Layer '{self.name}': `x` and `context` must have the same batch size.",
+                given,
+            )
+            # Where that cannot raise, this stops a single id from being broadcast.
+            given = ops.reshape(given, (ops.shape(x)[0], *given.shape[1:]))
+        context = read_context(given, x, self.num_contexts)
+        ok = ops.all(context.valid)
+        if training and self.trainable:
+            # All replicas stop together; one that raised alone would leave the others waiting.
+            ok = backend.sum_over_replicas([ops.cast(~ok, "float32")])[0] <= 0
+        if backend.is_concrete(ok):
+            if not ok:
+                raise ValueError(
+                    context_checks.describe_bad_rows(
+                        self.name, self.num_contexts, given, context.valid
+                    )
+                )
+            return context
+        if training:
+            self.add_loss(ops.where(ok, 0.0, math.nan))
+        rule = context_checks.context_rule(self.name, self.num_contexts, context.ids is None)
+        return context._replace(known=backend.require(ok, rule, context.known))
+
+    def compute_output_shape(self, input_shape: Any) -> tuple[int | None, ...]:
+        if len(input_shape) != 2 or not hasattr(input_shape[0], "__len__"):
+            raise ValueError(
+                f"Layer '{self.name}' takes `[x, context]`, so `input_shape` must hold two shapes. "
+                f"Received: input_shape={input_shape}."
+            )
+        x, context = input_shape
+        context_checks.check_shapes(self.name, x, context, self.num_contexts, self.axis)
+        if self.built and (len(x), x[self.axis]) != (self._rank, self.moving_mean.shape[1]):
+            raise ValueError(
+                f"Layer '{self.name}' was built for `x` of rank {self._rank} with "
+                f"{self.moving_mean.shape[1]} channels. Received: x.shape={tuple(x)}."
+            )
+        return tuple(x)
+
+    def compute_mask(self, inputs: Any, previous_mask: Any = None) -> Tensor | None:
+        return previous_mask[0] if isinstance(previous_mask, list | tuple) else previous_mask
+
+    def get_config(self) -> dict[str, Any]:
+        return {
+            **super().get_config(),
+            "num_contexts": self.num_contexts,
+            "axis": self.axis,
+            "momentum": self.momentum,
+            "epsilon": self.epsilon,
+            "center": self.center,
+            "scale": self.scale,
+            "priors": None if self._given_priors is None else self._given_priors.tolist(),
+            "prior_scaling": self.prior_scaling,
+            "per_context_affine": self.per_context_affine,
+            "min_samples": self.min_samples,
+            "beta_initializer": initializers.serialize(self.beta_initializer),
+            "gamma_initializer": initializers.serialize(self.gamma_initializer),
+            "moving_mean_initializer": initializers.serialize(self.moving_mean_initializer),
+            "moving_variance_initializer": initializers.serialize(self.moving_variance_initializer),
+            "beta_regularizer": regularizers.serialize(self.beta_regularizer),
+            "gamma_regularizer": regularizers.serialize(self.gamma_regularizer),
+            "beta_constraint": constraints.serialize(self.beta_constraint),
+            "gamma_constraint": constraints.serialize(self.gamma_constraint),
+        }
+
+
+def _is_integer(value: Any) -> bool:
+    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
+
+
+def _is_count(value: Any) -> bool:
+    return _is_integer(value) and value >= 1
+
+
+def _is_within(value: Any, low: float, high: float) -> bool:
+    return isinstance(value, numbers.Real) and math.isfinite(value) and low <= float(value) <= high
+
+
+def _normalize(priors: Any, num_contexts: int) -> np.ndarray:
+    try:
+        counts = np.asarray(priors, dtype="float64")
+    except (TypeError, ValueError):
+        counts = np.empty(0)
+    if counts.shape == (num_contexts,) and np.isfinite(counts.sum()) and (counts > 0).all():
+        total = counts.sum()
+        # Shares pass unchanged, so that a config survives a round trip to the last bit.
+        shares = counts.copy() if abs(total - 1) < 1e-12 else counts / total
+        if shares.min() >= np.finfo("float32").tiny:
+            return shares
+    raise ValueError(
+        f"`priors` must be {num_contexts} positive, finite counts or proportions, one a context. "
+        f"Received: priors={priors!r}."
+    )

@@ -1,0 +1,137 @@
+"""Means and biased variances: of each sample, then pooled by context.
+
+Every variance is taken around a pivot near the mean, so it stays right when the mean dwarfs the
+deviation. The moments do not depend on the pivot, so holding it constant leaves derivatives of
+every order exact, and spares the backward pass a sum over x.
+"""
+
+from typing import NamedTuple
+
+from keras import ops
+
+from keras_sbn.ops import Tensor, backend
+from keras_sbn.ops.axes import position_axes, spread
+
+# Divisor for a context without values; its square, which gradients hold, does not underflow.
+_TINY = 1e-12
+# The pivot is the mean of one position in this many, which is within 4 deviations of the mean.
+_PIVOT_STRIDE = 16
+
+
+class Moments(NamedTuple):
+    """One row a sample or context. `count` has one column, or C if a mask covers the channels."""
+
+    count: Tensor  # type: ignore[assignment]
+    mean: Tensor
+    variance: Tensor
+
+
+class Samples(NamedTuple):
+    """`x` as `pivot + centred`, and its moments. At rank 2 x is its own pivot, with no spread."""
+
+    pivot: Tensor
+    centred: Tensor | None
+    moments: Moments
+
+
+def split_samples(x: Tensor, axis: int, mask: Tensor | None = None) -> Samples:
+    """Reduces each sample to its channels' moments. `mask` is boolean and has the rank of `x`."""
+    positions = position_axes(x, axis)
+    if not positions:
+        if mask is None:
+            return Samples(x, None, Moments(ops.ones_like(x[:, :1]), x, None))
+        return Samples(x, None, Moments(ops.cast(mask, x.dtype), backend.where(mask, x, 0.0), None))
+
+    constant = ops.stop_gradient(x)
+    if mask is None:
+        some = constant[(slice(None),) * positions[0] + (slice(None, None, _PIVOT_STRIDE),)]
+        pivot = ops.mean(some, positions)
+        count = ops.ones_like(pivot[:, :1])
+        for position in positions:
+            size = ops.shape(x)[position]
+            count = count * (size if isinstance(size, int) else ops.cast(size, x.dtype))
+        divisor = count
+        centred, total, squares = backend.centre(x, pivot, axis)
+    else:
+        one_channel = constant[(slice(None),) * (axis % len(x.shape)) + (slice(1),)]
+        count = ops.sum(ops.ones_like(one_channel) * ops.cast(mask, x.dtype), positions)
+        divisor = ops.maximum(count, 1.0)
+        pivot = ops.sum(backend.where(mask, constant, 0.0), positions) / divisor
+        centred = x - spread(pivot, x, axis)
+        kept = backend.where(mask, centred, 0.0)
+        total, squares = ops.sum(kept, positions), ops.sum(ops.square(kept), positions)
+    offset = total / divisor
+    return Samples(
+        pivot, centred, Moments(count, pivot + offset, _variance(offset, squares / divisor))
+    )
+
+
+def sample_moments(x: Tensor, axis: int, mask: Tensor | None = None) -> Moments:
+    """Each sample's `(N, 1)` count and `(N, C)` mean and variance, in float32 or wider.
+
+    `mask` has the rank of `x`, or lacks its last axis as a Keras mask does.
+    """
+    x = ops.cast(x, "float64" if ops.dtype(x) == "float64" else "float32")
+    if mask is not None:
+        mask = ops.cast(mask, "bool")
+        mask = mask if len(mask.shape) == len(x.shape) else ops.expand_dims(mask, -1)
+    count, mean, variance = split_samples(x, axis, mask).moments
+    return Moments(count, mean, ops.zeros_like(mean) if variance is None else variance)
+
+
+def finite_samples(samples: Moments) -> Tensor:
+    """Which samples hold neither NaN nor inf, as `(N,)` booleans."""
+    finite = backend.finite_rows(samples.mean)
+    if samples.variance is None:
+        return finite
+    return finite & ops.isfinite(ops.sum(ops.stop_gradient(samples.variance), axis=1))
+
+
+def segment_moments(ids: Tensor, kept: Tensor, size: int, samples: Moments) -> Moments:
+    """Eq. 8 and 9 over all replicas: pools the `kept` samples by id, at a cost of N x C."""
+    segments = backend.where(kept, ids, size)
+
+    def pool(values: Tensor) -> Tensor:
+        return backend.segment_sum(values * samples.count, segments, size)
+
+    count, total = backend.sum_over_replicas(
+        [backend.segment_sum(samples.count, segments, size), pool(ops.stop_gradient(samples.mean))]
+    )
+    share = 1.0 / backend.where(count > 0, count, 1.0)
+    pivot = total * share
+    distance = samples.mean - backend.gather(pivot, ids)
+    squares = distance * distance
+    if samples.variance is not None:
+        squares = squares + samples.variance
+    total, squares = backend.sum_over_replicas([pool(distance), pool(squares)])
+    offset = total * share
+    return Moments(count, pivot + offset, _variance(offset, squares * share))
+
+
+def weighted_moments(weights: Tensor, count: Tensor, mean: Tensor, variance: Tensor) -> Moments:
+    """Eq. 5 and 6 over all replicas: pools samples by `(N, K)` weights, at a cost of N x K x C.
+
+    The sums are broadcast products, since a GPU may run a matrix product at reduced precision.
+    """
+    weights = ops.expand_dims(weights, 2) * ops.expand_dims(count, 1)
+    mean = ops.expand_dims(mean, 1)
+    count, total = backend.sum_over_replicas(
+        [ops.sum(weights, 0), ops.stop_gradient(ops.sum(weights * mean, 0))]
+    )
+    share = 1.0 / ops.maximum(count, _TINY)
+    pivot = ops.stop_gradient(total * share)
+    distance = mean - pivot
+    squares = distance * distance
+    if variance is not None:
+        squares = squares + ops.expand_dims(variance, 1)
+    total, squares = backend.sum_over_replicas(
+        [ops.sum(weights * distance, 0), ops.sum(weights * squares, 0)]
+    )
+    offset = total * share
+    return Moments(count, pivot + offset, _variance(offset, squares * share))
+
+
+def _variance(offset: Tensor, mean_square: Tensor) -> Tensor:
+    variance = mean_square - offset * offset
+    # Rounding can take a constant channel below zero. NaN passes through.
+    return backend.where(variance < 0, 0.0, variance)
