@@ -1,0 +1,258 @@
+"""The flags and result files that the experiment scripts share.
+
+A script parses its flags, opens `Results`, and for each `Run` that is not finished trains a model,
+calls `run.score` and `run.trace`, and saves the run. The output folder then holds:
+
+    results.csv    test scores in percent; a run's last epoch comes last
+    curves.csv     the points of every curve
+    curves.png     one panel a curve, one line a method and setting
+    settings.json  what the runs have in common, so that unlike runs never share a folder
+"""
+
+import argparse
+import csv
+import hashlib
+import io
+import json
+import os
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from sklearn.metrics import precision_recall_fscore_support
+
+from keras_sbn.extras import import_extra
+
+RUN_COLUMNS = ("method", "setting", "seed")
+SCORE_COLUMNS = (*RUN_COLUMNS, "epoch", "context", "accuracy", "precision", "recall", "f1")
+CURVE_COLUMNS = (*RUN_COLUMNS, "epoch", "curve", "value")
+
+# A control is a second way to score another method's model, so asking for it trains that method.
+CONTROLS = {"bn+mask": "bn", "sbn-unknown": "sbn"}
+
+Row = dict[str, Any]
+
+
+def make_parser(
+    description: str | None, methods: Sequence[str], default: Sequence[str] | None = None
+) -> argparse.ArgumentParser:
+    """The shared flags; a script may add its own. Without `default`, all `methods` are run."""
+    parser = argparse.ArgumentParser(
+        description=description, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    default = list(default or methods)
+    parser.add_argument(
+        "--data",
+        type=_folder,
+        metavar="PATH",
+        help="a folder of .npz files, or of images as context/class/image "
+        "(default: tensorflow-datasets)",
+    )
+    parser.add_argument(
+        "--preset",
+        choices=("smoke", "cpu", "paper"),
+        default="cpu",
+        help="smoke takes seconds, cpu (the default) suits two cores, paper is as published",
+    )
+    parser.add_argument(
+        "--methods",
+        nargs="+",
+        choices=methods,
+        default=default,
+        metavar="METHOD",
+        help=f"any of: {' '.join(methods)} (default: {' '.join(default)})",
+    )
+    parser.add_argument(
+        "--seeds", nargs="+", type=_seed, default=[0], metavar="SEED", help="(default: 0)"
+    )
+    parser.add_argument(
+        "--out",
+        type=Path,
+        default=Path("results") / Path(parser.prog).stem,
+        metavar="DIR",
+        help="where results go; runs that it already holds are skipped (default: %(default)s)",
+    )
+    return parser
+
+
+def methods_to_train(methods: Iterable[str]) -> list[str]:
+    """`methods` without repeats, each control replaced by the method that yields it."""
+    return list(dict.fromkeys(CONTROLS.get(method, method) for method in methods))
+
+
+def fingerprint(*arrays: np.ndarray) -> str:
+    """Identifies data by its content, for the `settings` of `Results`."""
+    digest = hashlib.sha256()
+    for array in arrays:
+        digest.update(f"{array.shape}{array.dtype}".encode())
+        digest.update(np.ascontiguousarray(array).data)
+    return digest.hexdigest()[:16]
+
+
+@dataclass
+class Run:
+    """One training run. `setting` is K, a batch size or the like, and may be empty."""
+
+    method: str
+    setting: int | float | str
+    seed: int
+    scores: list[Row] = field(default_factory=list)
+    points: list[Row] = field(default_factory=list)
+
+    def __str__(self) -> str:
+        return f"{_label(self.method, self.setting)}, seed {self.seed}"
+
+    def score(
+        self,
+        epoch: int,
+        labels: np.ndarray,
+        logits: np.ndarray,
+        *,
+        context: str = "all",
+        method: str | None = None,
+    ) -> float:
+        """Records test scores, under `method` for a control, and returns the accuracy.
+
+        Precision, recall and F1 are means over the classes that occur or are predicted.
+        """
+        labels, predicted = np.ravel(labels), np.argmax(logits, axis=-1)
+        macro = precision_recall_fscore_support(labels, predicted, average="macro", zero_division=0)
+        values = 100 * np.array([np.mean(labels == predicted), *macro[:3]])
+        if np.isnan(logits).any():  # argmax would pass a diverged model off as predicting class 0
+            values[:] = np.nan
+        row = (method or self.method, self.setting, self.seed, epoch, context, *values.round(4))
+        self.scores.append(dict(zip(SCORE_COLUMNS, row, strict=True)))
+        return float(values[0])
+
+    def trace(self, curve: str, epoch: int, value: float) -> None:
+        """Adds a point to the curve of that name, such as "validation error, %"."""
+        row = (self.method, self.setting, self.seed, epoch, curve, round(float(value), 6))
+        self.points.append(dict(zip(CURVE_COLUMNS, row, strict=True)))
+
+
+class Results:
+    """An output folder. `settings` is all that shapes the runs besides method, setting and seed."""
+
+    def __init__(self, folder: Path, settings: Mapping[str, Any], *, unit: str = "epoch") -> None:
+        self.folder = folder
+        self.unit = unit
+        import_extra("matplotlib", "plot")  # fail now, not after the first run
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise SystemExit(f"--out must be a folder that can be written to: {error}") from error
+        text = json.dumps(settings, indent=2, default=str)
+        path = folder / "settings.json"
+        if (folder / "results.csv").exists():
+            old, new = json.loads(path.read_text()) if path.exists() else {}, json.loads(text)
+            changes = [
+                f"{name} was {old.get(name)} and is now {new.get(name)}"
+                for name in {**old, **new}
+                if old.get(name) != new.get(name)
+            ]
+            if changes:
+                raise SystemExit(
+                    f"--out {folder} holds runs with other settings: {'; '.join(changes)}. "
+                    "Choose another folder."
+                )
+        _replace(path, f"{text}\n".encode())
+
+    def should_train(self, run: Run) -> bool:
+        """False if the folder already holds `run`. Prints which it is."""
+        wanted = _key(vars(run))
+        finished = any(_key(row) == wanted for row in self._read("results.csv"))
+        print(f"{run}: {'finished earlier, skipped' if finished else 'training'}", flush=True)
+        return not finished
+
+    def save(self, run: Run) -> None:
+        """Adds a finished run, whole or not at all, and redraws the curves."""
+        # results.csv is what marks a run as finished, so it follows curves.csv.
+        self._merge("curves.csv", CURVE_COLUMNS, run.points)
+        self._merge("results.csv", SCORE_COLUMNS, sorted(run.scores, key=lambda r: r["epoch"]))
+        self._plot()
+
+    def summary(self) -> str:
+        """A table of the final accuracies: mean and sample standard deviation over the seeds."""
+        final: dict[tuple[str, str], dict[str, float]] = defaultdict(dict)
+        for row in self._read("results.csv"):
+            name = _label(row["method"], row["setting"])
+            final[name, row["context"]][row["seed"]] = float(row["accuracy"])
+        lines = [f"{'method':<28}{'context':<16}{'seeds':>5}  accuracy, %"]
+        for (name, context), by_seed in final.items():
+            values = np.array(list(by_seed.values()))
+            spread = f" +- {values.std(ddof=1):.1f}" if len(values) > 1 else ""
+            lines.append(f"{name:<28}{context:<16}{len(values):>5}  {values.mean():.1f}{spread}")
+        return "\n".join(lines)
+
+    def _read(self, name: str) -> list[Row]:
+        if not (self.folder / name).exists():
+            return []
+        with open(self.folder / name, newline="", encoding="utf-8") as file:
+            return list(csv.DictReader(file))
+
+    def _merge(self, name: str, columns: Sequence[str], rows: list[Row]) -> None:
+        replaced = {_key(row) for row in rows}
+        text = io.StringIO()
+        writer = csv.DictWriter(text, columns, lineterminator="\n")
+        writer.writeheader()
+        writer.writerows([row for row in self._read(name) if _key(row) not in replaced] + rows)
+        _replace(self.folder / name, text.getvalue().encode())
+
+    def _plot(self) -> None:
+        """Draws each curve's mean over the seeds, in a band from the lowest to the highest."""
+        curves: Any = defaultdict(lambda: defaultdict(lambda: defaultdict(list)))
+        colors: dict[str, int] = {}
+        for row in self._read("curves.csv"):
+            name = _label(row["method"], row["setting"])
+            colors.setdefault(name, len(colors))
+            curves[row["curve"]][name][int(row["epoch"])].append(float(row["value"]))
+        if not curves:
+            return
+        figure = import_extra("matplotlib.figure", "plot").Figure(
+            figsize=(4 * len(curves) + 1.2, 3.4), layout="constrained"
+        )
+        handles = {}
+        for panel, (curve, lines) in enumerate(curves.items(), start=1):
+            axes = figure.add_subplot(1, len(curves), panel, xlabel=self.unit, title=curve)
+            axes.locator_params(axis="x", integer=True)
+            axes.grid(alpha=0.3)
+            for name, points in lines.items():
+                epochs = sorted(points)
+                mean, low, high = ([f(points[e]) for e in epochs] for f in (np.mean, min, max))
+                color, dashes = f"C{colors[name]}", ("-", "--", ":")[colors[name] // 10 % 3]
+                (handles[name],) = axes.plot(epochs, mean, dashes, color=color, marker=".", ms=3)
+                axes.fill_between(epochs, low, high, color=color, alpha=0.2, linewidth=0)
+        figure.legend(handles.values(), handles.keys(), loc="outside right upper", frameon=False)
+        picture = io.BytesIO()
+        figure.savefig(picture, format="png", dpi=100)
+        _replace(self.folder / "curves.png", picture.getvalue())
+
+
+def _key(row: Mapping[str, Any]) -> tuple[str, ...]:
+    return tuple(str(row[column]) for column in RUN_COLUMNS)
+
+
+def _label(method: str, setting: object) -> str:
+    return method if setting == "" else f"{method} ({setting})"
+
+
+def _replace(path: Path, content: bytes) -> None:
+    """Writes by renaming, so that an interruption leaves the old file or the new one."""
+    temporary = path.with_name(f".{path.name}.{os.getpid()}")
+    temporary.write_bytes(content)
+    temporary.replace(path)
+
+
+def _folder(text: str) -> Path:
+    if not Path(text).is_dir():
+        raise argparse.ArgumentTypeError(f"must be a folder; received {text!r}")
+    return Path(text)
+
+
+def _seed(text: str) -> int:
+    if not (text.isdecimal() and int(text) < 2**31):
+        raise argparse.ArgumentTypeError(f"must be an integer, 0 to 2**31 - 1; received {text!r}")
+    return int(text)
