@@ -29,19 +29,32 @@ def stream(
     The probe runs eagerly, in inference mode, without gradients and in this process alone. Its
     outputs may have any shape. The other arguments are those of `batches`.
     """
-    # Beside a model with one input, `(x, y)` can only mean inputs and targets.
-    if isinstance(data, tuple) and len(data) in (2, 3):
-        num_inputs = len(getattr(probe, "inputs", None) or ())
-        if len(keras.tree.flatten(data[0])) == num_inputs:
-            data = data[0]
+    data = without_targets(data, probe)
     for inputs in batches(data, batch_size=batch_size, max_samples=max_samples):
-        with _local_inference(probe):
-            outputs = probe(_map(_to_tensor, inputs), training=False)
-        yield _map(keras.ops.convert_to_numpy, outputs)
+        yield _map(keras.ops.convert_to_numpy, infer(probe, inputs))
+
+
+def infer(model: keras.Model, inputs: Any) -> Any:
+    """Calls `model` on one batch from `batches`, as `stream` does, and returns its tensors."""
+    with _local_inference(model):
+        return model(_map(_to_tensor, inputs), training=False)
+
+
+def without_targets(data: Any, model: keras.Model) -> Any:
+    """The `x` of arrays `(x, y)`, where `x` alone fills the inputs of `model`; otherwise `data`."""
+    if isinstance(data, tuple) and len(data) in (2, 3):
+        num_inputs = len(getattr(model, "inputs", None) or ())
+        if len(keras.tree.flatten(data[0])) == num_inputs:
+            return data[0]
+    return data
 
 
 def batches(
-    data: Any, *, batch_size: int = BATCH_SIZE, max_samples: int | None = None
+    data: Any,
+    *,
+    batch_size: int = BATCH_SIZE,
+    max_samples: int | None = None,
+    argument: str = "data",
 ) -> Iterator[Any]:
     """Yields the inputs in each batch of `data`, as NumPy arrays, without targets or weights.
 
@@ -50,6 +63,7 @@ def batches(
             `DataLoader` or generator of `x`, `(x,)`, `(x, y)` or `(x, y, sample_weight)`.
         batch_size: Rows a batch when `data` is arrays. Data sets keep their own batches.
         max_samples: Stops after exactly this many rows. Endless data sets need it.
+        argument: The name by which errors call `data`.
 
     Raises:
         ValueError: If `data` has no rows, is endless, or has arrays of unequal lengths.
@@ -57,13 +71,13 @@ def batches(
     """
     if max_samples is None and _is_endless(data):
         raise ValueError(
-            "`data` must end, because all of it is read: pass the data set before `repeat()`, or "
-            f"a finite part of it. Received: an endless {type(data).__name__}"
+            f"`{argument}` must end, because all of it is read: pass the data set before "
+            f"`repeat()`, or a finite part of it. Received: an endless {type(data).__name__}"
         )
     seen = 0
-    for inputs in _read(data, batch_size):
+    for inputs in _read(data, batch_size, argument):
         inputs = _map(_to_host, inputs)
-        rows = _count_rows(inputs)
+        rows = _count_rows(inputs, argument)
         if max_samples is not None and seen + rows >= max_samples:
             yield _slice(inputs, 0, max_samples - seen)
             return
@@ -73,14 +87,15 @@ def batches(
     if not seen:
         hint = ", which may have been used up" if is_one_shot(data) else ""
         raise ValueError(
-            f"`data` must hold at least one row. Received: an empty {type(data).__name__}{hint}"
+            f"`{argument}` must hold at least one row. "
+            f"Received: an empty {type(data).__name__}{hint}"
         )
 
 
-def _read(data: Any, batch_size: int) -> Iterator[Any]:
+def _read(data: Any, batch_size: int, argument: str) -> Iterator[Any]:
     leaves = _leaves(data)
     if leaves and all(hasattr(leaf, "shape") for leaf in leaves):
-        for start in range(0, _count_rows(data), batch_size):
+        for start in range(0, _count_rows(data, argument), batch_size):
             yield _slice(data, start, start + batch_size)
     elif isinstance(data, keras.utils.PyDataset):
         data.on_epoch_begin()
@@ -92,9 +107,9 @@ def _read(data: Any, batch_size: int) -> Iterator[Any]:
             yield keras.utils.unpack_x_y_sample_weight(batch)[0]
     else:
         raise TypeError(
-            "`data` must be an array, a list or dict of arrays, a `tf.data.Dataset`, a "
+            f"`{argument}` must be an array, a list or dict of arrays, a `tf.data.Dataset`, a "
             "`PyDataset`, a torch `DataLoader` or a generator of batches. "
-            f"Received: data={repr(data)[:80]} of type {type(data).__name__}"
+            f"Received: {argument}={repr(data)[:80]} of type {type(data).__name__}"
         )
 
 
@@ -114,11 +129,12 @@ def _map(function: Any, structure: Any) -> Any:
     return keras.tree.map_structure(lambda x: None if x is None else function(x), structure)
 
 
-def _count_rows(inputs: Any) -> int:
+def _count_rows(inputs: Any, argument: str) -> int:
     shapes = [tuple(leaf.shape) for leaf in _leaves(inputs)]
     if not all(shapes) or len({shape[0] for shape in shapes}) != 1:
         raise ValueError(
-            f"The arrays in `data` must have the same number of rows. Received: shapes {shapes}"
+            f"The arrays in `{argument}` must have the same number of rows. "
+            f"Received: shapes {shapes}"
         )
     return int(shapes[0][0])
 
