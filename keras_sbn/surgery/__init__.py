@@ -1,0 +1,1 @@
+"""Model in, model out. Import the functions from `keras_sbn`."""
