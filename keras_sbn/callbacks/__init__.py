@@ -1,0 +1,1 @@
+"""The callbacks, one a file. Import them from `keras_sbn`."""

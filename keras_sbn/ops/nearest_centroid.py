@@ -1,0 +1,31 @@
+"""Assigns rows to their nearest centroid."""
+
+import math
+
+from keras import ops
+
+from keras_sbn.ops import Tensor
+
+# Centroids are taken a few at a time: enough to fill about this many values a row...
+_VALUES_A_ROW = 1024
+# ...and more only where the graph would otherwise hold more blocks than this.
+_MAX_BLOCKS = 32
+
+
+def nearest_centroid(rows: Tensor, centroids: Tensor) -> tuple[Tensor, Tensor]:
+    """The int32 index of the centroid nearest to each row, and whether its distances are finite.
+
+    `rows` is (N, D) and `centroids` (K, D). Differences are squared as they are. Expanding the
+    square into a matrix product would cancel at a large mean, and round to TF32 on a GPU.
+    """
+    num_centroids, width = centroids.shape
+    block = max(_VALUES_A_ROW // width, math.ceil(num_centroids / _MAX_BLOCKS))
+    rows = ops.expand_dims(rows, 1)
+    blocks = []
+    for start in range(0, num_centroids, block):
+        difference = rows - centroids[start : min(start + block, num_centroids)]
+        blocks.append(ops.sum(difference * difference, axis=2))
+    distances = ops.concatenate(blocks, axis=1) if len(blocks) > 1 else blocks[0]
+    # A sum carries NaN through on every runtime, and a minimum does not.
+    finite = ops.abs(ops.sum(distances, axis=1)) < math.inf
+    return ops.cast(ops.argmin(distances, axis=1), "int32"), finite
