@@ -5,12 +5,15 @@ deviation. The moments do not depend on the pivot, so holding it constant leaves
 every order exact, and spares the backward pass a sum over x.
 """
 
+import math
+from functools import partial
 from typing import NamedTuple
 
 from keras import ops
 
 from keras_sbn.ops import Tensor, backend
 from keras_sbn.ops.axes import position_axes, spread
+from keras_sbn.ops.backends.portable import Apply
 
 # Divisor for a context without values; its square, which gradients hold, does not underflow.
 _TINY = 1e-12
@@ -19,51 +22,45 @@ _PIVOT_STRIDE = 16
 
 
 class Moments(NamedTuple):
-    """One row a sample or context. `count` has one column, or C if a mask covers the channels."""
+    """One row a sample or context. `count` has one column, or C if a mask covers the channels.
+
+    A sample of a rank 2 input has no variance (None), and unless masked no count (None, for 1).
+    """
 
     count: Tensor  # type: ignore[assignment]
     mean: Tensor
     variance: Tensor
 
 
-class Samples(NamedTuple):
-    """`x` as `pivot + centred`, and its moments. At rank 2 x is its own pivot, with no spread."""
+def reduce_samples(x: Tensor, axis: int, mask: Tensor | None = None) -> tuple[Moments, Apply]:
+    """Each sample's moments by channel, and a function that scales and shifts `x`, to call once.
 
-    pivot: Tensor
-    centred: Tensor | None
-    moments: Moments
-
-
-def split_samples(x: Tensor, axis: int, mask: Tensor | None = None) -> Samples:
-    """Reduces each sample to its channels' moments. `mask` is boolean and has the rank of `x`."""
+    `mask` is boolean and has the rank of `x`.
+    """
     positions = position_axes(x, axis)
+    apply: Apply = partial(backend.scale_and_shift, x, axis=axis)
     if not positions:
         if mask is None:
-            return Samples(x, None, Moments(ops.ones_like(x[:, :1]), x, None))
-        return Samples(x, None, Moments(ops.cast(mask, x.dtype), backend.where(mask, x, 0.0), None))
+            return Moments(None, x, None), apply
+        return Moments(ops.cast(mask, x.dtype), backend.where(mask, x, 0.0), None), apply
 
     constant = ops.stop_gradient(x)
     if mask is None:
         some = constant[(slice(None),) * positions[0] + (slice(None, None, _PIVOT_STRIDE),)]
         pivot = ops.mean(some, positions)
-        count = ops.ones_like(pivot[:, :1])
-        for position in positions:
-            size = ops.shape(x)[position]
-            count = count * (size if isinstance(size, int) else ops.cast(size, x.dtype))
-        divisor = count
-        centred, total, squares = backend.centre(x, pivot, axis)
+        size = math.prod(ops.shape(x)[position] for position in positions)
+        divisor = float(size) if isinstance(size, int) else ops.cast(size, x.dtype)
+        count = ops.ones_like(pivot[:, :1]) * divisor
+        total, squares, apply = backend.pivoted_sums(x, pivot, axis)
     else:
         one_channel = constant[(slice(None),) * (axis % len(x.shape)) + (slice(1),)]
         count = ops.sum(ops.ones_like(one_channel) * ops.cast(mask, x.dtype), positions)
         divisor = ops.maximum(count, 1.0)
         pivot = ops.sum(backend.where(mask, constant, 0.0), positions) / divisor
-        centred = x - spread(pivot, x, axis)
-        kept = backend.where(mask, centred, 0.0)
-        total, squares = ops.sum(kept, positions), ops.sum(ops.square(kept), positions)
+        centred = backend.where(mask, x - spread(pivot, x, axis), 0.0)
+        total, squares = ops.sum(centred, positions), ops.sum(ops.square(centred), positions)
     offset = total / divisor
-    return Samples(
-        pivot, centred, Moments(count, pivot + offset, _variance(offset, squares / divisor))
-    )
+    return Moments(count, pivot + offset, _variance(offset, squares / divisor)), apply
 
 
 def sample_moments(x: Tensor, axis: int, mask: Tensor | None = None) -> Moments:
@@ -75,7 +72,8 @@ def sample_moments(x: Tensor, axis: int, mask: Tensor | None = None) -> Moments:
     if mask is not None:
         mask = ops.cast(mask, "bool")
         mask = mask if len(mask.shape) == len(x.shape) else ops.expand_dims(mask, -1)
-    count, mean, variance = split_samples(x, axis, mask).moments
+    count, mean, variance = reduce_samples(x, axis, mask)[0]
+    count = ops.ones_like(mean[:, :1]) if count is None else count
     return Moments(count, mean, ops.zeros_like(mean) if variance is None else variance)
 
 
@@ -87,16 +85,23 @@ def finite_samples(samples: Moments) -> Tensor:
     return finite & ops.isfinite(ops.sum(ops.stop_gradient(samples.variance), axis=1))
 
 
-def segment_moments(ids: Tensor, kept: Tensor, size: int, samples: Moments) -> Moments:
-    """Eq. 8 and 9 over all replicas: pools the `kept` samples by id, at a cost of N x C."""
+def segment_moments(
+    ids: Tensor, kept: Tensor, size: int, samples: Moments
+) -> tuple[Moments, Tensor]:
+    """Eq. 8 and 9 over all replicas: pools the `kept` samples by id, at a cost of N x C.
+
+    Also returns each context's number of rows, `(K, 1)`.
+    """
     segments = backend.where(kept, ids, size)
 
     def pool(values: Tensor) -> Tensor:
-        return backend.segment_sum(values * samples.count, segments, size)
+        values = values if samples.count is None else values * samples.count
+        return backend.segment_sum(values, segments, size)
 
-    count, total = backend.sum_over_replicas(
-        [backend.segment_sum(samples.count, segments, size), pool(ops.stop_gradient(samples.mean))]
-    )
+    constant = ops.stop_gradient(samples.mean)
+    rows = backend.segment_sum(ops.ones_like(constant[:, :1]), segments, size)
+    count = rows if samples.count is None else backend.segment_sum(samples.count, segments, size)
+    rows, count, total = backend.sum_over_replicas([rows, count, pool(constant)])
     share = 1.0 / backend.where(count > 0, count, 1.0)
     pivot = total * share
     distance = samples.mean - backend.gather(pivot, ids)
@@ -105,7 +110,7 @@ def segment_moments(ids: Tensor, kept: Tensor, size: int, samples: Moments) -> M
         squares = squares + samples.variance
     total, squares = backend.sum_over_replicas([pool(distance), pool(squares)])
     offset = total * share
-    return Moments(count, pivot + offset, _variance(offset, squares * share))
+    return Moments(count, pivot + offset, _variance(offset, squares * share)), rows
 
 
 def weighted_moments(weights: Tensor, count: Tensor, mean: Tensor, variance: Tensor) -> Moments:
@@ -113,7 +118,9 @@ def weighted_moments(weights: Tensor, count: Tensor, mean: Tensor, variance: Ten
 
     The sums are broadcast products, since a GPU may run a matrix product at reduced precision.
     """
-    weights = ops.expand_dims(weights, 2) * ops.expand_dims(count, 1)
+    weights = ops.expand_dims(weights, 2)
+    if count is not None:
+        weights = weights * ops.expand_dims(count, 1)
     mean = ops.expand_dims(mean, 1)
     count, total = backend.sum_over_replicas(
         [ops.sum(weights, 0), ops.stop_gradient(ops.sum(weights * mean, 0))]

@@ -4,17 +4,20 @@ Within a sample and channel the layer is a straight line, so x is touched only t
 moments and to apply that line. Everything between works on `(N, C)` and `(K, C)` tensors.
 """
 
-from typing import NamedTuple
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
 
 from keras import ops
 
 from keras_sbn.ops import Tensor, backend
+from keras_sbn.ops.backends.portable import Apply
 from keras_sbn.ops.contexts import Context
 from keras_sbn.ops.moments import (
     Moments,
     finite_samples,
     segment_moments,
-    split_samples,
+    reduce_samples,
     weighted_moments,
 )
 
@@ -38,11 +41,11 @@ class State(NamedTuple):
     samples_seen: Tensor
 
 
-class Line(NamedTuple):
-    """Each sample's map from input to output: its `(N, C)` slope, and its value at a pivot."""
+class Lines(NamedTuple):
+    """`y = x * slope + intercept`, one row a context or sample and one column a channel."""
 
     slope: Tensor
-    value: Tensor
+    intercept: Tensor
 
 
 def normalize_by_batch(
@@ -55,7 +58,7 @@ def normalize_by_batch(
     min_samples: int,
 ) -> tuple[Tensor, State]:
     """Training: the output, and the state after the step."""
-    pivot, centred, samples = split_samples(x, parameters.axis, mask)
+    samples, apply = reduce_samples(x, parameters.axis, mask)
     kept = context.known & finite_samples(samples)
     if mask is not None:
         kept = kept & ops.any(samples.count > 0, axis=1)
@@ -65,19 +68,11 @@ def normalize_by_batch(
     mean = backend.where(enough, batch.mean, state.mean)
     variance = backend.where(enough, batch.variance, state.variance)
 
-    def usual() -> Line:
-        return _own_line(context, pivot, mean, variance, parameters)
+    def guess(memberships: Tensor | None) -> Tensor:
+        return _posterior(samples, state, parameters)
 
-    def general() -> Line:
-        posterior = _posterior(samples, state, parameters)
-        guessed = _mixed_line(posterior, pivot, state.mean, state.variance, parameters)
-        return _choose(context.known, usual(), guessed)
-
-    if centred is None:
-        y = backend.only_if(ops.any(~context.known), lambda: general().value, lambda: usual().value)
-    else:
-        line = backend.only_if(ops.any(~context.known), general, usual)
-        y = backend.scale_and_shift(centred, line.slope, line.value, parameters.axis)
+    lines = _lines(mean, variance, parameters)
+    y = _output(x, apply, context, lines, guess, parameters, state)
     return y, _moved(state, batch, rows, enough, momentum)
 
 
@@ -90,98 +85,97 @@ def normalize_by_state(
     poison: bool,
 ) -> Tensor:
     """Inference. With `poison` a row with a bad context comes out NaN; without, it is unknown."""
-    flat = len(x.shape) == 2
-    pivot = x if flat else 0.0
     usable = _usable(state)
-    # A context never seen hands its share of the row to the posterior.
     if context.ids is not None:
-        settled = context.known & (backend.gather(ops.cast(usable, "int32"), context.ids) > 0)
+        has_statistics = backend.gather(ops.cast(usable, "int32"), context.ids) > 0
     else:
-        lost = ops.sum(backend.where(usable, 0.0, context.memberships), axis=1)
-        settled = context.known & (lost <= 0)
+        has_statistics = ops.all(usable | (context.memberships <= 0), axis=1)
 
-    def usual() -> Line:
-        return _own_line(context, pivot, state.mean, state.variance, parameters)
-
-    def general() -> Line:
-        samples = split_samples(ops.stop_gradient(x), parameters.axis, mask).moments
+    def guess(memberships: Tensor | None) -> Tensor:
+        samples, _ = reduce_samples(ops.stop_gradient(x), parameters.axis, mask)
         weights = _posterior(samples, state, parameters)
-        if context.ids is None:
-            share = backend.where(context.known, lost, 1.0)[:, None]
-            weights = share * weights + backend.where(usable, context.memberships, 0.0)
-        guessed = _mixed_line(weights, pivot, state.mean, state.variance, parameters)
-        slope, value = _choose(settled, usual(), guessed)
-        if poison:
-            value = backend.where(context.valid[:, None], value, float("nan"))
-        return Line(slope, value)
+        if memberships is not None:
+            # A context never seen hands its share of the row to the posterior.
+            lost = ops.sum(backend.where(usable, 0.0, memberships), axis=1, keepdims=True)
+            share = backend.where(context.known[:, None], lost, 1.0)
+            weights = share * weights + backend.where(usable, memberships, 0.0)
+        return backend.where(context.valid[:, None], weights, float("nan")) if poison else weights
 
-    if flat:
-        return backend.only_if(ops.any(~settled), lambda: general().value, lambda: usual().value)
-    line = backend.only_if(ops.any(~settled), general, usual)
-    return backend.scale_and_shift(x, line.slope, line.value, parameters.axis)
+    apply = partial(backend.scale_and_shift, x, axis=parameters.axis)
+    settled = context._replace(known=context.known & has_statistics)
+    lines = _lines(state.mean, state.variance, parameters)
+    return _output(x, apply, settled, lines, guess, parameters, state)
 
 
 def _pool(context: Context, kept: Tensor, samples: Moments, size: int) -> tuple[Moments, Tensor]:
-    """Each context's moments over the `kept` samples, and its `(K,)` number of rows."""
+    """Each context's moments over the `kept` samples, and its `(K, 1)` number of rows."""
     if context.ids is not None:
-        batch = segment_moments(context.ids, kept, size, samples)
-        rows = backend.segment_sum(ops.cast(kept[:, None], batch.count.dtype), context.ids, size)[
-            :, 0
-        ]
-    else:
-        # A zero weight alone would not keep NaN out.
-        weights, mean, variance = (
-            None if values is None else backend.where(kept[:, None], values, 0.0)
-            for values in (context.memberships, samples.mean, samples.variance)
-        )
-        batch = weighted_moments(weights, samples.count, mean, variance)
-        rows = ops.sum(weights, axis=0)
-    return batch, backend.sum_over_replicas([ops.stop_gradient(rows)])[0]
+        return segment_moments(context.ids, kept, size, samples)
+    # A zero weight alone would not keep NaN out.
+    weights, mean, variance = (
+        None if values is None else backend.where(kept[:, None], values, 0.0)
+        for values in (context.memberships, samples.mean, samples.variance)
+    )
+    (rows,) = backend.sum_over_replicas([ops.sum(ops.stop_gradient(weights), axis=0)[:, None]])
+    return weighted_moments(weights, samples.count, mean, variance), rows
 
 
-def _slopes(variance: Tensor, parameters: Parameters) -> Tensor:
-    """Eq. 7's `gamma / sqrt(variance + epsilon) / sqrt(prior)` for each context."""
-    slopes = ops.rsqrt(variance + parameters.epsilon)
-    if parameters.prior_scaling:
-        slopes = slopes * ops.rsqrt(parameters.priors)[:, None]
-    return slopes if parameters.gamma is None else slopes * parameters.gamma
+def _lines(mean: Tensor, variance: Tensor, parameters: Parameters) -> Lines:
+    """Eq. 7 for each context."""
+    spread = variance + parameters.epsilon
+    slope = ops.rsqrt(spread * parameters.priors[:, None] if parameters.prior_scaling else spread)
+    if parameters.gamma is not None:
+        slope = slope * parameters.gamma
+    return Lines(slope, (0.0 if parameters.beta is None else parameters.beta) - mean * slope)
 
 
-def _own_line(
-    context: Context, pivot: Tensor, mean: Tensor, variance: Tensor, parameters: Parameters
-) -> Line:
-    """Eq. 7 for the context that each row names."""
-    if context.ids is None:
-        return _mixed_line(context.memberships, pivot, mean, variance, parameters)
-    slope = backend.gather(_slopes(variance, parameters), context.ids)
-    value = (pivot - backend.gather(mean, context.ids)) * slope
-    beta = parameters.beta
-    if beta is not None:
-        value = value + (backend.gather(beta, context.ids) if len(beta.shape) == 2 else beta)
-    return Line(slope, value)
+def _mix(lines: Lines, weights: Tensor, beta: Tensor | None) -> Lines:
+    """Eq. 4: for each sample, the sum of the contexts' lines under `(N, K)` weights."""
+    # Not a matrix product, which a GPU may run at reduced precision.
+    slope, intercept = (ops.sum(ops.expand_dims(weights, 2) * part, axis=1) for part in lines)
+    if beta is not None and len(beta.shape) == 1:
+        # A shared beta stands outside the sum, whose weights may be slightly off 1.
+        intercept = intercept + (1 - ops.sum(weights, axis=1, keepdims=True)) * beta
+    return Lines(slope, intercept)
 
 
-def _mixed_line(
-    weights: Tensor, pivot: Tensor, mean: Tensor, variance: Tensor, parameters: Parameters
-) -> Line:
-    """Eq. 4: the sum of the contexts' lines under `(N, K)` weights."""
+def _output(
+    x: Tensor,
+    apply: Apply,
+    context: Context,
+    lines: Lines,
+    guess: Callable[[Tensor | None], Tensor],
+    parameters: Parameters,
+    state: State,
+) -> Tensor:
+    """Known rows follow `lines`; the others, the moving statistics under the weights of `guess`."""
 
-    def mix(table: Tensor) -> Tensor:
-        # Not a matrix product, which a GPU may run at reduced precision.
-        return ops.sum(ops.expand_dims(weights, 2) * table, axis=1)
+    def own(lines: Lines, memberships: Tensor, gamma: Tensor, beta: Tensor) -> Lines:
+        if memberships is not None:
+            return _mix(lines, memberships, beta)
+        return Lines(*(backend.gather(part, context.ids) for part in lines))
 
-    slopes = _slopes(variance, parameters)
-    slope = mix(slopes)
-    value = pivot * slope - mix(mean * slopes)
-    beta = parameters.beta
-    if beta is not None:
-        value = value + (mix(beta) if len(beta.shape) == 2 else beta)
-    return Line(slope, value)
+    def own_or_guessed(lines: Lines, memberships: Tensor, gamma: Tensor, beta: Tensor) -> Lines:
+        moving = _lines(state.mean, state.variance, parameters._replace(gamma=gamma, beta=beta))
+        guessed = _mix(moving, guess(memberships), beta)
+        pairs = zip(own(lines, memberships, gamma, beta), guessed, strict=True)
+        return Lines(*(backend.where(context.known[:, None], *pair) for pair in pairs))
 
+    # At rank 2 the rows' lines are as large as x, so they are applied where they are made.
+    flat = len(x.shape) == 2
 
-def _choose(rows: Tensor, yes: Line, no: Line) -> Line:
-    rows = rows[:, None]
-    return Line(backend.where(rows, yes.slope, no.slope), backend.where(rows, yes.value, no.value))
+    def run(branch: Callable[..., Lines], operands: Any) -> Any:
+        rows, *arguments = operands
+        found = branch(*arguments)
+        return backend.scale_and_shift(rows, *found, axis=1) if flat else tuple(found)
+
+    result = backend.only_if(
+        ~ops.all(context.known),
+        partial(run, own_or_guessed),
+        partial(run, own),
+        (x if flat else None, lines, context.memberships, parameters.gamma, parameters.beta),
+    )
+    return result if flat else apply(*result)
 
 
 def _usable(state: State) -> Tensor:
@@ -197,7 +191,9 @@ def _posterior(samples: Moments, state: State, parameters: Parameters) -> Tensor
     squares = ops.square(ops.expand_dims(ops.stop_gradient(samples.mean), 1) - state.mean)
     if samples.variance is not None:
         squares = squares + ops.expand_dims(ops.stop_gradient(samples.variance), 1)
-    terms = ops.expand_dims(samples.count, 1) * (squares / variance + ops.log(variance))
+    terms = squares / variance + ops.log(variance)
+    if samples.count is not None:
+        terms = terms * ops.expand_dims(samples.count, 1)
     log_likelihood = backend.where(_usable(state), -0.5 * ops.sum(terms, axis=2), -float("inf"))
     # The maximum goes first, so that the priors are not lost in the rounding of a huge sum.
     odds = ops.exp(log_likelihood - ops.max(log_likelihood, axis=1, keepdims=True))
@@ -211,10 +207,10 @@ def _moved(state: State, batch: Moments, rows: Tensor, enough: Tensor, momentum:
     # A few values say little about their spread; their distance from the moving mean does.
     drift = mean - state.mean
     variance = backend.where(enough, variance, variance + (1 + momentum) / 2 * drift * drift)
-    rate = (1 - momentum) * backend.where(rows < 1, rows, 1.0)[:, None]
+    rate = (1 - momentum) * backend.where(rows < 1, rows, 1.0)
     present, rest = count > 0, 1 - rate
     return State(
         backend.where(present, state.mean * rest + mean * rate, state.mean),
         backend.where(present, state.variance * rest + variance * rate, state.variance),
-        state.samples_seen + rows,
+        state.samples_seen + rows[:, 0],
     )

@@ -1,14 +1,16 @@
 """The backend interface, written in `keras.ops` alone. The other backends are tested against it."""
 
 from collections.abc import Callable, Sequence
-from typing import TypeVar
+from functools import partial
+from typing import Any
 
 from keras import ops
 
 from keras_sbn.ops import Tensor
 from keras_sbn.ops.axes import position_axes, spread
 
-Result = TypeVar("Result")
+Branch = Callable[[Any], Any]
+Apply = Callable[[Tensor, Tensor], Tensor]
 
 
 def is_concrete(x: Tensor) -> bool:
@@ -23,13 +25,14 @@ def require(ok: Tensor, message: str, value: Tensor) -> Tensor:
     return value
 
 
-def only_if(needed: Tensor, general: Callable[[], Result], usual: Callable[[], Result]) -> Result:
-    """Runs `general` if `needed`, else the cheaper `usual`.
+def only_if(needed: Tensor, general: Branch, usual: Branch, operands: Any) -> Any:
+    """Runs `general(operands)` if `needed`, else the cheaper `usual(operands)`.
 
-    `general` must be right in both cases, since a tracer without branches always takes it.
-    Neither may sum over replicas, since replicas may choose differently.
+    Gradients reach only `operands`, a nest of tensors and Nones. `general` must be right in both
+    cases, since a tracer without branches always takes it. Neither may sum over replicas, since
+    replicas may choose differently.
     """
-    return ops.cond(needed, general, usual)
+    return ops.cond(needed, lambda: general(operands), lambda: usual(operands))
 
 
 def sum_over_replicas(values: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -62,14 +65,15 @@ def segment_sum(rows: Tensor, ids: Tensor, size: int) -> Tensor:
     return ops.segment_sum(rows, ids, size + 1)[:size]
 
 
-def centre(x: Tensor, pivot: Tensor, axis: int) -> tuple[Tensor, Tensor, Tensor]:
-    """`x - pivot` for a constant `(N, C)` pivot, with its `(N, C)` sum and sum of squares.
+def pivoted_sums(x: Tensor, pivot: Tensor, axis: int) -> tuple[Tensor, Tensor, Apply]:
+    """The `(N, C)` sums of `x - pivot` and of its square, for a constant `(N, C)` pivot.
 
-    Only `scale_and_shift` may use the first result: a backend may reuse its gradient's memory.
+    The third result is `scale_and_shift` of this `x`. Call it once at most: it may reuse memory.
     """
     positions = position_axes(x, axis)
     centred = x - spread(pivot, x, axis)
-    return centred, ops.sum(centred, positions), ops.sum(ops.square(centred), positions)
+    total, squares = ops.sum(centred, positions), ops.sum(ops.square(centred), positions)
+    return total, squares, partial(scale_and_shift, x, axis=axis)
 
 
 def scale_and_shift(x: Tensor, scale: Tensor, shift: Tensor, axis: int) -> Tensor:

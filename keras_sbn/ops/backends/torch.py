@@ -1,6 +1,6 @@
 """torch. Eager calls get fused, in-place passes over x; tracers get the portable ones."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -11,7 +11,7 @@ from torch.autograd import forward_ad
 from keras_sbn.ops import Tensor
 from keras_sbn.ops.axes import position_axes
 from keras_sbn.ops.backends import portable
-from keras_sbn.ops.backends.portable import Result
+from keras_sbn.ops.backends.portable import Apply, Branch
 
 
 def is_concrete(x: Tensor) -> bool:
@@ -22,9 +22,9 @@ def require(ok: Tensor, message: str, value: Tensor) -> Tensor:
     return portable.require(ok, message, value) if is_concrete(ok) else value
 
 
-def only_if(needed: Tensor, general: Callable[[], Result], usual: Callable[[], Result]) -> Result:
+def only_if(needed: Tensor, general: Branch, usual: Branch, operands: Any) -> Any:
     # A branch would break a compiled graph and copy `needed` to the host.
-    return usual() if is_concrete(needed) and not needed else general()
+    return usual(operands) if is_concrete(needed) and not needed else general(operands)
 
 
 class _SumOverReplicas(torch.autograd.Function):
@@ -75,45 +75,59 @@ def _spread(values: Tensor, positions: tuple[int, ...]) -> Tensor:
     return values
 
 
-class _Centre(torch.autograd.Function):
+class _Sums(torch.autograd.Function):
+    """The two sums, and the buffer that they were taken in, for `_Apply` to write y into.
+
+    To autograd the buffer stands for x. So `_Apply`'s gradient arrives here, in memory that is
+    ours to add to, and a step allocates nothing of x's size but y and dx.
+    """
+
     @staticmethod
     def forward(ctx: Any, x: Tensor, pivot: Tensor, positions: tuple[int, ...]) -> Tensor:
-        pivot = _spread(pivot, positions)
-        centred = x - pivot
-        total = centred.sum(positions)
-        # Squaring in place and subtracting again is cheaper than a second buffer.
-        squares = centred.square_().sum(positions)
-        torch.sub(x, pivot, out=centred)
+        buffer = x - _spread(pivot, positions)
+        total = buffer.sum(positions)
         ctx.positions = positions
-        ctx.save_for_backward(centred)
-        return centred, total, squares
+        ctx.save_for_backward(x, pivot)
+        return total, buffer.square_().sum(positions), buffer
 
     @staticmethod
-    def backward(ctx: Any, d_centred: Tensor, d_total: Tensor, d_squares: Tensor) -> Tensor:
-        (centred,) = ctx.saved_tensors
-        slope, offset = _spread(2 * d_squares, ctx.positions), _spread(d_total, ctx.positions)
-        if torch.is_grad_enabled():  # A second derivative will follow.
-            return d_centred + centred * slope + offset, None, None
-        return d_centred.addcmul_(centred, slope).add_(offset), None, None
+    def backward(ctx: Any, d_total: Tensor, d_squares: Tensor, dx: Tensor) -> Tensor:
+        x, pivot = ctx.saved_tensors
+        slope = _spread(2 * d_squares, ctx.positions)
+        shift = _spread(d_total - 2 * pivot * d_squares, ctx.positions)
+        if _is_final(slope):
+            return dx.addcmul_(x, slope).add_(shift), None, None
+        return dx + torch.addcmul(shift, x, slope), None, None
 
 
-class _ScaleAndShift(torch.autograd.Function):
+class _Apply(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, scale: Tensor, shift: Tensor, positions: tuple[int, ...]
+        ctx: Any,
+        buffer: Tensor,
+        x: Tensor,
+        scale: Tensor,
+        shift: Tensor,
+        positions: tuple[int, ...],
     ) -> Tensor:
         ctx.positions = positions
         ctx.save_for_backward(x, scale)
-        return (x * _spread(scale, positions)).add_(_spread(shift, positions))
+        ctx.mark_dirty(buffer)
+        return torch.addcmul(_spread(shift, positions), x, _spread(scale, positions), out=buffer)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> Tensor:
         x, scale = ctx.saved_tensors
         product = x * dy
         d_scale = product.sum(ctx.positions)
-        spare = None if torch.is_grad_enabled() else product
-        dx = torch.mul(dy, _spread(scale, ctx.positions), out=spare)
-        return dx, d_scale, dy.sum(ctx.positions), None
+        scale = _spread(scale, ctx.positions)
+        dx = torch.mul(dy, scale, out=product) if _is_final(dy) else dy * scale
+        return dx, None, d_scale, dy.sum(ctx.positions), None
+
+
+def _is_final(gradient: Tensor) -> bool:
+    """Whether a backward pass may work in place: no second derivative follows, and no vmap runs."""
+    return not torch.is_grad_enabled() and torch._C._has_storage(gradient)
 
 
 def _is_plain(*tensors: Tensor) -> bool:
@@ -126,13 +140,20 @@ def _is_plain(*tensors: Tensor) -> bool:
     )
 
 
-def centre(x: Tensor, pivot: Tensor, axis: int) -> tuple[Tensor, Tensor, Tensor]:
+def pivoted_sums(x: Tensor, pivot: Tensor, axis: int) -> tuple[Tensor, Tensor, Apply]:
     if not _is_plain(x, pivot):
-        return portable.centre(x, pivot, axis)
-    return _Centre.apply(x, pivot, position_axes(x, axis))
+        return portable.pivoted_sums(x, pivot, axis)
+    positions = position_axes(x, axis)
+    total, squares, buffer = _Sums.apply(x, pivot, positions)
+
+    def apply(scale: Tensor, shift: Tensor) -> Tensor:
+        if not _is_plain(scale, shift):
+            return scale_and_shift(x, scale, shift, axis)
+        return _Apply.apply(buffer, x, scale, shift, positions)
+
+    return total, squares, apply
 
 
 def scale_and_shift(x: Tensor, scale: Tensor, shift: Tensor, axis: int) -> Tensor:
-    if not _is_plain(x, scale, shift):
-        return portable.scale_and_shift(x, scale, shift, axis)
-    return _ScaleAndShift.apply(x, scale, shift, position_axes(x, axis))
+    positions = position_axes(x, axis)
+    return torch.addcmul(_spread(shift, positions), x, _spread(scale, positions))
