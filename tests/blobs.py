@@ -1,6 +1,7 @@
 """Data with known clusters, and a float64 reading of the nearest centroid."""
 
 import numpy as np
+import pytest
 
 CENTRES = np.array([[0, 0, 0, 0], [9, 0, 9, 0], [0, 9, 0, -9]], "float32")
 
@@ -25,3 +26,11 @@ def assert_finds_clusters(centroids, shares, rows, labels, atol=1e-4, share_atol
     np.testing.assert_allclose(np.asarray(centroids)[order], means, atol=atol)
     sizes = np.unique(labels, return_counts=True)[1]
     np.testing.assert_allclose(np.asarray(shares)[order], sizes / len(labels), atol=share_atol)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def one_thread():
+    """On data this small, scikit-learn's threads spend their time waiting for each other."""
+    pytest.importorskip("sklearn.cluster")
+    with pytest.importorskip("threadpoolctl").threadpool_limits(1):
+        yield

@@ -73,7 +73,9 @@ class KMeansContexts(keras.callbacks.Callback):
                 self._fit(wiring)
         except BaseException:
             for weight, value in before:
-                weight.assign(value)
+                # On JAX an assignment waits for the other processes, so make no needless one.
+                if not np.array_equal(ops.convert_to_numpy(weight), value):
+                    weight.assign(value)
             raise
 
     def _plan(self) -> list["_Wiring"]:

@@ -28,4 +28,7 @@ def nearest_centroid(rows: Tensor, centroids: Tensor) -> tuple[Tensor, Tensor]:
     distances = ops.concatenate(blocks, axis=1) if len(blocks) > 1 else blocks[0]
     # A sum carries NaN through on every runtime, and a minimum does not.
     finite = ops.abs(ops.sum(distances, axis=1)) < math.inf
-    return ops.cast(ops.argmin(distances, axis=1), "int32"), finite
+    # Not `ops.argmin`: on TensorFlow it holds a bit cast, which does not export to ONNX.
+    is_nearest = distances <= ops.min(distances, axis=1, keepdims=True)
+    ids = ops.where(is_nearest, ops.arange(num_centroids, dtype="float32"), num_centroids - 1.0)
+    return ops.cast(ops.min(ids, axis=1), "int32"), finite

@@ -6,7 +6,7 @@ from keras import layers, ops
 from keras_sbn.callbacks.kmeans_contexts import KMeansContexts
 from keras_sbn.layers.kmeans_assignment import KMeansAssignment
 from keras_sbn.layers.supervised_batch_normalization import SupervisedBatchNormalization as SBN
-from tests.blobs import assert_finds_clusters, blobs, nearest
+from tests.blobs import assert_finds_clusters, blobs, nearest, one_thread  # noqa: F401
 
 X, LABELS = blobs()
 Y = X[:, :1]
@@ -194,7 +194,7 @@ def test_after_adapt_sets_priors_unless_that_would_change_a_trained_layer(traine
 @pytest.mark.parametrize(
     ("data", "message"),
     [
-        (np.where(X == X[50, 2], np.nan, X), "row 50 of what `data` feeds to 'sites' holds nan"),
+        (np.where(X[50, 2] == X, np.nan, X), "row 50 of what `data` feeds to 'sites' holds nan"),
         (np.repeat(X[:2], 32, axis=0), "num_contexts=3 and 2 distinct rows"),
         (X[:0], "`data` must hold at least one row"),
         (X[:, :3], "expected shape"),

@@ -7,7 +7,7 @@ from keras import ops
 from sklearn.cluster import KMeans
 
 from keras_sbn.layers.kmeans_assignment import KMeansAssignment
-from tests.blobs import CENTRES, assert_finds_clusters, blobs, nearest
+from tests.blobs import CENTRES, assert_finds_clusters, blobs, nearest, one_thread  # noqa: F401
 
 X, LABELS = blobs()
 
@@ -77,10 +77,10 @@ def test_symbolic_output():
 @pytest.mark.parametrize("run", [eager, graph])
 def test_raises_when_unfitted_or_fed_nan(run):
     run(keras.layers.Identity(), X)
-    with pytest.raises(Exception, match=r"'sites' is not fitted.*KMeansContexts"):
+    with pytest.raises(Exception, match=r"sites.* is not fitted.*KMeansContexts"):
         run(KMeansAssignment(3, name="sites"), X)
-    with pytest.raises(Exception, match="'sites' must be fed finite features"):
-        run(with_centroids(CENTRES, name="sites"), np.where(X == X[5, 2], np.nan, X))
+    with pytest.raises(Exception, match=r"sites.* must be fed finite features"):
+        run(with_centroids(CENTRES, name="sites"), np.where(X[5, 2] == X, np.nan, X))
 
 
 def test_compiled_code_emits_an_invalid_id_instead():

@@ -1,0 +1,94 @@
+"""One process of a training job with two replicas: `python -m ... FOLDER RANK COUNT PORT`."""
+
+import datetime
+import json
+import sys
+from pathlib import Path
+
+import keras
+import numpy as np
+
+from keras_sbn.callbacks.kmeans_contexts import KMeansContexts
+from keras_sbn.layers.kmeans_assignment import KMeansAssignment
+from keras_sbn.layers.supervised_batch_normalization import SupervisedBatchNormalization
+from tests.blobs import blobs
+
+X, LABELS = blobs((300, 120, 92))
+BACKEND = keras.backend.backend()
+
+
+def join(folder, rank, count, port):
+    """Joins the job, and returns the scope in which to make models."""
+    if BACKEND == "tensorflow":
+        import tensorflow as tf
+
+        cpu = tf.config.list_physical_devices("CPU")[0]
+        tf.config.set_logical_device_configuration(
+            cpu, [tf.config.LogicalDeviceConfiguration()] * 2
+        )
+        return tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]).scope()
+    if BACKEND == "torch":
+        from torch import distributed
+
+        distributed.init_process_group(
+            "gloo", (folder / "store").as_uri(), datetime.timedelta(minutes=30), count, rank
+        )
+        return keras.device("cpu")
+    import jax
+
+    jax.config.update("jax_num_cpu_devices", 2 // count)
+    if count > 1:
+        address = f"127.0.0.1:{port}"
+        jax.distributed.initialize(
+            address,
+            count,
+            rank,
+            cluster_detection_method="deactivate",
+            coordinator_bind_address=address,
+        )
+    return keras.distribution.DataParallel(auto_shard_dataset=False).scope()
+
+
+def local_copies(weight):
+    value = weight.value
+    if BACKEND == "tensorflow":
+        return [copy.numpy().tolist() for copy in value.values]
+    if BACKEND == "jax" and value.is_fully_addressable:
+        return [shard.data.tolist() for shard in value.addressable_shards]
+    return [value.tolist()]
+
+
+def fit(data, **options):
+    inputs = keras.Input((4,))
+    assignment, norm = KMeansAssignment(3), SupervisedBatchNormalization(3)
+    # An embedding that changes nothing, so that the features depend on a distributed weight.
+    features = keras.layers.Dense(4, kernel_initializer="identity", trainable=False)(inputs)
+    model = keras.Model(inputs, norm([inputs, assignment(features)]))
+    model.compile("sgd", "mse")
+    error = None
+    try:
+        model.fit(X[::16], X[::16], verbose=0, callbacks=[KMeansContexts(data, **options)])
+    except (ValueError, RuntimeError) as caught:
+        error = str(caught)
+    weights = (*assignment.weights, norm.priors, norm.samples_seen)
+    return {"error": error, **{weight.name: local_copies(weight) for weight in weights}}
+
+
+def main(folder, rank, count, port):
+    # The shards differ in length, and neither holds every cluster.
+    shard = np.split(X, [340])[rank] if count > 1 else X
+    np.random.seed(rank)
+    with join(folder, rank, count, port):
+        results = {
+            "nan": fit(shard * np.nan if rank == count - 1 else shard),
+            "few": fit(np.zeros_like(shard)),
+            "whole": fit(shard),
+        }
+        layer = KMeansAssignment(3)
+        layer.adapt(shard, sample_size=128)
+        results["sampled"] = {weight.name: local_copies(weight) for weight in layer.weights}
+    (folder / f"{rank}.json").write_text(json.dumps(results))
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), *map(int, sys.argv[2:]))
