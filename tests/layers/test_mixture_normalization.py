@@ -6,7 +6,7 @@ from scipy.special import softmax
 from scipy.stats import norm
 from sklearn.mixture import GaussianMixture
 
-from keras_sbn.layers.mixture_normalization import MixtureNormalization
+from keras_sbn import MixtureNormalization
 
 to_numpy = ops.convert_to_numpy
 EPSILON = 1e-3

@@ -3,8 +3,7 @@ import numpy as np
 import pytest
 from keras import ops
 
-from keras_sbn import SupervisedBatchNormalization
-from keras_sbn.layers.mode_normalization import ModeNormalization
+from keras_sbn import ModeNormalization, SupervisedBatchNormalization
 
 to_numpy = ops.convert_to_numpy
 

@@ -5,8 +5,7 @@ import numpy as np
 import pytest
 from keras import ops
 
-from keras_sbn.layers.mixture_normalization import MixtureNormalization
-from keras_sbn.layers.mode_normalization import ModeNormalization
+from keras_sbn import MixtureNormalization, ModeNormalization
 
 to_numpy = ops.convert_to_numpy
 X = np.random.default_rng(0).normal(1, 2, (6, 3, 2, 4)).astype("float32")

@@ -1,0 +1,75 @@
+"""The CNN of Table I in Faye, Azzag and Lebbah, "Supervised Batch Normalization"."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import keras
+
+from keras_sbn.models.arguments import check_counts, check_widths, image_input
+from keras_sbn.models.normalizer import Normalizer
+from keras_sbn.ops import Tensor
+
+# One over the deviation of a rectified standard normal: it keeps a norm-free signal's scale.
+RELU_GAIN = math.sqrt(2 / (1 - 1 / math.pi))
+
+
+def cifar_cnn(
+    input_shape: Sequence[int | None] = (32, 32, 3),
+    num_classes: int = 10,
+    *,
+    normalization: str = "bn",
+    num_contexts: int | None = None,
+    assignment: Callable[[Tensor], Tensor] | None = None,
+    momentum: float = 0.99,
+    normalization_args: Mapping[str, Any] | None = None,
+    preprocessing: Callable[[Tensor], Tensor] | None = None,
+    filters: Sequence[int] = (64, 128, 128, 256),
+    name: str = "cifar_cnn",
+) -> keras.Model:
+    """5x5 convolutions, each with a norm and ReLU, then average pooling and a dense layer.
+
+    3x3 max pooling with stride 2 follows every convolution but the last.
+
+    Args:
+        input_shape: `(height, width, channels)`. The height and width may be None.
+        num_classes: The number of logits.
+        normalization: "bn", "ln", "in", "gn", "mn", "moden", "sbn", or "ws" for `WSConv2D`
+            convolutions and no norm layers.
+        num_contexts: K: the contexts of "sbn", the components of "mn" (default 5) or the modes
+            of "moden" (default 3). The others ignore it.
+        assignment: For "sbn", a layer that maps the images, before `preprocessing`, to their
+            contexts, such as `KMeansAssignment`.
+        momentum: For the norms that keep moving statistics.
+        normalization_args: More arguments for each norm layer, or under "ws" each `WSConv2D`.
+        preprocessing: A layer applied to the images first, such as scaling and augmentation.
+        filters: The width of each convolution.
+        name: The model's name.
+
+    Returns:
+        A model from images to logits. Under "sbn" without an `assignment` it takes
+        `[images, context]`.
+    """
+    check_counts(num_classes=num_classes)
+    check_widths("filters", filters)
+    images = image_input(input_shape, free_size=True)
+    norm = Normalizer(
+        normalization,
+        images,
+        num_contexts=num_contexts,
+        assignment=assignment,
+        momentum=momentum,
+        layer_args=normalization_args,
+    )
+    x = images if preprocessing is None else preprocessing(images)
+    for block, width in enumerate(filters, start=1):
+        x = norm.conv(width, 5, padding="same", ws_gamma=RELU_GAIN, name=f"conv_{block}")(x)
+        x = norm(x, f"norm_{block}")
+        x = keras.layers.ReLU(name=f"relu_{block}")(x)
+        if block < len(filters):
+            x = keras.layers.MaxPooling2D(
+                3, strides=2, padding="same", data_format="channels_last", name=f"pool_{block}"
+            )(x)
+    x = keras.layers.GlobalAveragePooling2D(data_format="channels_last", name="average")(x)
+    logits = keras.layers.Dense(num_classes, name="logits")(x)
+    return keras.Model(norm.inputs, logits, name=name)
