@@ -13,6 +13,7 @@ from typing import Any
 
 import keras
 import numpy as np
+from keras import ops, tree
 
 from keras_sbn.layers.supervised_batch_normalization import SupervisedBatchNormalization
 from keras_sbn.ops import streaming
@@ -55,9 +56,17 @@ class Source:
                 )
 
     def stream(self, probe: Probe) -> Iterator[Any]:
-        return streaming.stream(
-            probe, self.data, batch_size=self.batch_size, max_samples=self.max_samples
-        )
+        """The probe's output for each batch."""
+        for inputs in streaming.batches(
+            streaming.without_targets(self.data, probe),
+            batch_size=self.batch_size,
+            max_samples=self.max_samples,
+            argument=self.argument,
+        ):
+            yield tree.map_structure(
+                lambda x: None if x is None else ops.convert_to_numpy(x),
+                streaming.infer(probe, inputs),
+            )
 
 
 def check_source(graph: Graph, source: Source) -> None:

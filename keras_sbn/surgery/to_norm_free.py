@@ -69,7 +69,9 @@ def to_norm_free(model: keras.Model, **conv_args: Any) -> keras.Model:
     standardized = {}
     for old in convolutions:
         with custom_objects(old):
-            standardized[old] = WSConv2D.from_config(old.get_config() | conv_args)
+            standardized[old] = WSConv2D(
+                **old.get_config() | {"dtype": old.dtype_policy} | conv_args
+            )
     result = Rewriter(dict.fromkeys(norms) | standardized).rewrite(model)
     for old, new in standardized.items():
         sources = {weight.name: weight for weight in old.weights}

@@ -1,0 +1,86 @@
+import warnings
+
+import keras
+import numpy as np
+import pytest
+from keras import layers
+from keras.layers import BatchNormalization as BN
+
+from keras_sbn.layers.ws_conv2d import WSConv2D
+from keras_sbn.surgery.to_norm_free import to_norm_free
+from tests.surgery.networks import (
+    Block,
+    assert_close,
+    assert_independent,
+    assert_weights_equal,
+    chain,
+    of_kind,
+    reloaded,
+    rows,
+    run,
+    sbn_mlp,
+    scramble,
+)
+
+SHAPE = (4, 4, 4)
+X = rows(*SHAPE)
+
+
+def test_the_result_is_the_standardized_network_without_bn(tmp_path):
+    conv = layers.Conv2D(4, 1, activation="relu", name="conv")
+    model = scramble(keras.Sequential([keras.Input(SHAPE), conv, BN(), layers.Dense(4)]))
+    weights = model.get_weights()
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", UserWarning)
+        result = to_norm_free(model, gamma=1.7)
+
+    assert isinstance(result, keras.Sequential)
+    assert [type(layer) for layer in result.layers] == [WSConv2D, layers.Dense]
+    kernel = weights[0][0, 0]
+    kernel = 1.7 * (kernel - kernel.mean(0)) / np.sqrt(4 * kernel.var(0))
+    expected = np.maximum(X @ kernel + weights[1], 0) @ weights[-2] + weights[-1]
+    assert_close(run(reloaded(result, tmp_path), X), expected)
+    assert_weights_equal(model, weights)
+    assert_independent(result, model)
+
+
+def test_nested_shared_and_frozen_layers_and_output_names():
+    conv = layers.Conv2D(4, 3, padding="same", groups=2, use_bias=False, trainable=False)
+    model = chain(chain(conv, BN(), shape=SHAPE), conv, BN(name="out"), shape=SHAPE)
+    result = to_norm_free(model, use_bias=True)
+    (new,) = of_kind(result, layers.Conv2D)
+    assert isinstance(new, WSConv2D)
+    assert (new.groups, new.use_bias, result.trainable_weights) == (2, True, [])
+    assert not of_kind(result, BN)
+    assert result.output_names == ["out"]
+    assert_close(run(result, X), run(new, run(new, X)))
+
+
+def test_other_convolutions_that_lose_their_bn_are_named():
+    model = chain(
+        layers.DepthwiseConv2D(1, name="direct"),
+        BN(),
+        layers.SeparableConv2D(4, 1, name="never_normalized"),
+        layers.Conv2D(4, 1, name="standardized"),
+        BN(),
+        layers.Conv2DTranspose(4, 1, name="far"),
+        layers.ReLU(),
+        chain(BN(), shape=SHAPE),
+        shape=SHAPE,
+    )
+    with pytest.warns(UserWarning, match=r": 'direct' \(\w+\), 'far' \(\w+\)\.$"):
+        to_norm_free(model)
+
+
+def test_errors():
+    with pytest.raises(ValueError, match="has no BatchNormalization or Conv2D"):
+        to_norm_free(chain(layers.Dense(4)))
+    with pytest.raises(ValueError, match="`fold` first"):
+        to_norm_free(sbn_mlp())
+    with pytest.raises(ValueError, match=r"'hidden' \(Conv2D\) inside"):
+        to_norm_free(chain(Block(layers.Conv2D(4, 1, name="hidden")), BN(), shape=SHAPE))
+    model = chain(layers.Conv2D(4, 1), shape=SHAPE)
+    with pytest.raises(ValueError, match=r"cannot be given: \['filters'\]"):
+        to_norm_free(model, filters=8)
+    with pytest.raises(ValueError, match="gamma=-1"):
+        to_norm_free(model, gamma=-1)
