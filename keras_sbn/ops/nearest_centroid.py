@@ -30,5 +30,6 @@ def nearest_centroid(rows: Tensor, centroids: Tensor) -> tuple[Tensor, Tensor]:
     finite = ops.abs(ops.sum(distances, axis=1)) < math.inf
     # Not `ops.argmin`: on TensorFlow it holds a bit cast, which does not export to ONNX.
     is_nearest = distances <= ops.min(distances, axis=1, keepdims=True)
-    ids = ops.where(is_nearest, ops.arange(num_centroids, dtype="float32"), num_centroids - 1.0)
+    indices = ops.arange(0, num_centroids, 1, dtype="float32")  # jax2onnx needs all three bounds.
+    ids = ops.where(is_nearest, indices, num_centroids - 1.0)
     return ops.cast(ops.min(ids, axis=1), "int32"), finite

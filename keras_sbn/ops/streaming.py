@@ -141,7 +141,7 @@ def _count_rows(inputs: Any, argument: str) -> int:
 
 def _slice(inputs: Any, start: int, stop: int) -> Any:
     # A pandas object is sliced by position only through `iloc`.
-    return _map(lambda x: getattr(x, "iloc", x)[start:stop], inputs)
+    return _map(lambda x: (x.iloc if hasattr(x, "iloc") else x)[start:stop], inputs)
 
 
 def _to_host(x: Any) -> np.ndarray:
