@@ -36,6 +36,14 @@ def small_vit(input_shape=(8, 8, 3), **options):
     return vit(input_shape, **{"num_classes": 5, **sizes, **options})
 
 
+@pytest.fixture
+def shapes_only():
+    """Weights made in the test get no values: the default ViT has 22 million."""
+    with keras.StatelessScope(initialize_variables=False):
+        yield
+    keras.utils.clear_session(free_memory=False)  # or the next scope would initialize them
+
+
 def layers_of(model, kind):
     return [layer for layer in model.layers if isinstance(layer, kind)]
 
@@ -55,7 +63,8 @@ def test_has_its_norms_and_reloads(build, normalization, tmp_path):
     assert {isinstance(conv, WSConv2D) for conv in convs} == {normalization == "ws"}
 
     inputs = [X, np.array([0, 1, 1, 0], "int32")] if normalization == "sbn" else X
-    model(inputs, training=True)  # moves the statistics, so that losing them would show
+    rng = np.random.default_rng(0)  # every weight changes, so that losing any would show
+    model.set_weights([w + rng.uniform(0.01, 0.1, w.shape) for w in model.get_weights()])
     expected = to_numpy(model(inputs))
     assert expected.shape == (4, 5) and np.isfinite(expected).all()
     model.save(tmp_path / "model.keras")
@@ -63,7 +72,7 @@ def test_has_its_norms_and_reloads(build, normalization, tmp_path):
     np.testing.assert_array_equal(to_numpy(loaded(inputs)), expected)
 
 
-def test_default_cnn_is_the_papers():
+def test_default_cnn_is_the_papers(shapes_only):
     model = cifar_cnn()
     kernels = [tuple(conv.kernel.shape) for conv in layers_of(model, keras.layers.Conv2D)]
     assert kernels == [(5, 5, 3, 64), (5, 5, 64, 128), (5, 5, 128, 128), (5, 5, 128, 256)]
@@ -72,7 +81,7 @@ def test_default_cnn_is_the_papers():
     assert model.output_shape == (None, 10)
 
 
-def test_default_vit_is_the_papers():
+def test_default_vit_is_the_papers(shapes_only):
     def dense(inputs, outputs):
         return (inputs + 1) * outputs
 
@@ -126,7 +135,7 @@ def test_assignment_sees_the_images_before_preprocessing(build):
         assert (norm.num_contexts, norm.prior_scaling) == (2, False)
 
 
-def test_default_counts_are_the_papers():
+def test_default_counts_are_the_papers(shapes_only):
     assert small_cnn(normalization="mn").get_layer("norm_1").num_components == 5
     assert small_cnn(normalization="moden").get_layer("norm_1").num_modes == 3
 

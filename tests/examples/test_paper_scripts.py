@@ -1,0 +1,77 @@
+"""The scripts for Tables I and III, on small made-up data."""
+
+import csv
+
+import keras
+import numpy as np
+import pytest
+
+pytestmark = pytest.mark.skipif(
+    keras.backend.backend() == "jax", reason="JAX spends over a minute compiling these networks"
+)
+
+
+def write_noise(path, classes):
+    """Images that say nothing, and a context a class, which therefore gives the label away."""
+    rng = np.random.default_rng(0)
+    arrays = {}
+    for split, rows in (("train", 64), ("test", 32)):
+        arrays[f"x_{split}"] = rng.integers(0, 256, (rows, 32, 32, 3), "uint8")
+        arrays[f"y_{split}"] = arrays[f"context_{split}"] = np.arange(rows) % classes
+    names = np.arange(classes).astype(str)
+    np.savez(path, **arrays, class_names=names, context_names=names)
+
+
+def run_twice(script, tmp_path, monkeypatch, *flags):
+    """The rows of a smoke run, having checked that starting it again trains nothing."""
+    out = tmp_path / "out"
+    argv = ["--data", str(tmp_path), "--preset", "smoke", "--out", str(out), *flags]
+    script.main(argv)
+    text = (out / "results.csv").read_text()
+    monkeypatch.setattr(script, "train", lambda *_: pytest.fail("a finished run was repeated"))
+    script.main(argv)
+    assert (out / "results.csv").read_text() == text
+    assert (out / "curves.png").is_file()
+    rows = list(csv.DictReader(text.splitlines()))
+    assert all(0 <= float(row[name]) <= 100 for row in rows for name in ("accuracy", "f1"))
+    return rows
+
+
+@pytest.fixture
+def predicted(monkeypatch):
+    """The model and inputs of every call to `predict`."""
+    calls, predict = [], keras.Model.predict
+
+    def spy(model, x, *args, **kwargs):
+        calls.append((model, x))
+        return predict(model, x, *args, **kwargs)
+
+    monkeypatch.setattr(keras.Model, "predict", spy)
+    return calls
+
+
+def test_cnn_kmeans(example, tmp_path, monkeypatch, predicted):
+    write_noise(tmp_path / "cifar10.npz", 4)
+    flags = ["--methods", "sbn", "--contexts", "3", "--seeds", "5"]
+    rows = run_twice(example("cnn_kmeans"), tmp_path, monkeypatch, *flags)
+    assert [tuple(row.values())[:5] for row in rows] == [
+        (method, "3", "5", epoch, "all") for epoch in "12" for method in ("sbn", "sbn-unknown")
+    ]
+    (model, _), (by_hand, (_, context)) = predicted[-2:]
+    norm = model.get_layer("norm_1")
+    assert by_hand.get_layer("norm_1") is norm and (context == -1).all()
+    priors, seen = norm.get_weights()[-2:]
+    np.testing.assert_allclose(priors, seen / (2 * 64), atol=1e-6)  # the clusters' shares
+
+
+def test_vit_cifar100(example, tmp_path, monkeypatch, predicted):
+    write_noise(tmp_path / "cifar100.npz", 4)
+    flags = ["--methods", "bn", "sbn"]
+    rows = run_twice(example("vit_cifar100"), tmp_path, monkeypatch, *flags)
+    accuracy = {(row["method"], row["setting"]): float(row["accuracy"]) for row in rows}
+    assert list(accuracy) == [("bn", ""), ("bn+mask", ""), ("sbn", "4"), ("sbn-unknown", "4")]
+    assert accuracy["bn+mask", ""] == 100 and accuracy["bn", ""] < 60
+    (_, (_, known)), (_, (_, unknown)) = predicted[-2:]
+    assert (known == np.arange(32) % 4).all() and (unknown == -1).all()
+    curves = (tmp_path / "out" / "curves.csv").read_text()
+    assert curves.count("training error") == curves.count("validation error") == 4
