@@ -1,0 +1,1 @@
+"""Looking at trained models. Import the functions from `keras_sbn`."""
