@@ -5,7 +5,7 @@ import keras
 import numpy as np
 import pytest
 
-from keras_sbn import datasets
+from keras_sbn import SupervisedBatchNormalization, datasets
 
 SCRIPT = Path(__file__).parents[2] / "examples" / "quickstart.py"
 METHODS = ["bn", "sbn", "sbn-unknown"]
@@ -38,14 +38,16 @@ def test_data_and_seeds_reach_the_table(quickstart, capsys, monkeypatch, tmp_pat
     for name in names:
         images, labels = np.zeros((2001, 2, 2), np.uint8), np.arange(2001) % 2
         np.savez(tmp_path / name, x_train=images, y_train=labels, x_test=images[:2], y_test=[0, 1])
-    main, runs, models = quickstart["main"], [], {}
+    main, runs = quickstart["main"], []
 
     # Training is covered above; compiling it four more times would add nothing.
     def train(method, data, epochs, seed):
         runs.append((method, seed, np.bincount(data.context_train).tolist()))
-        if method not in models:
-            models[method] = quickstart["build"](method, data)
-        return models[method]
+        image, context = keras.Input(data.x_train.shape[1:]), keras.Input((), dtype="int32")
+        pooled = keras.layers.GlobalAveragePooling2D()(image)
+        if method == "bn":
+            return keras.Model(image, pooled)
+        return keras.Model([image, context], SupervisedBatchNormalization(4)([pooled, context]))
 
     monkeypatch.setitem(main.__globals__, "train", train)
     main(["--data", str(tmp_path), "--seeds", "3", "4"])
