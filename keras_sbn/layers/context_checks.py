@@ -46,7 +46,16 @@ def check_pair(name: str, inputs: Any, num_contexts: int) -> list[Any]:
             '`sklearn.preprocessing.OrdinalEncoder(handle_unknown="use_encoded_value", '
             f"unknown_value=-1)`. Received: context of dtype {context.dtype}."
         )
+    if _looks_like_ids(x) and tuple(context.shape[1:]) not in ((), (1,)):
+        raise ValueError(
+            f"Layer '{name}' takes `[x, context]`. Are the two inputs swapped? Received: "
+            f"integer x of shape {tuple(x.shape)}, context.shape={tuple(context.shape)}."
+        )
     return [x, context]
+
+
+def _looks_like_ids(x: Any) -> bool:
+    return tuple(getattr(x, "shape", ()))[1:] == (1,) and "int" in str(x.dtype)
 
 
 def _describe(inputs: Any) -> Any:

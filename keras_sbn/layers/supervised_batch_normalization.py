@@ -43,7 +43,7 @@ class SupervisedBatchNormalization(keras.layers.Layer):
         epsilon: Added to the variance.
         center: Whether to add `beta`.
         scale: Whether to multiply by `gamma`.
-        priors: The contexts' shares of the data, as positive counts or proportions. None is uniform.
+        priors: The contexts' shares of the data, as counts or proportions. None is uniform.
         prior_scaling: False drops `1 / sqrt(prior_k)`, which hurts when shares are very uneven.
         per_context_affine: One `gamma` and `beta` a context. Needed when label mixes differ.
         min_samples: A context with fewer values per channel than this in a batch is normalized
@@ -179,7 +179,7 @@ class SupervisedBatchNormalization(keras.layers.Layer):
                 x, context, mask, parameters, state, self.momentum, self.min_samples
             )
             for weight, value in zip(self._state_weights(), state, strict=True):
-                weight.assign(ops.cast(value, weight.dtype))
+                weight.assign(value if weight.dtype == dtype else ops.cast(value, weight.dtype))
         else:
             y = normalize_by_state(x, context, mask, parameters, state, poison=not training)
         return ops.cast(y, self.compute_dtype)
@@ -197,10 +197,10 @@ class SupervisedBatchNormalization(keras.layers.Layer):
             # Where that cannot raise, this stops a single id from being broadcast.
             given = ops.reshape(given, (ops.shape(x)[0], *given.shape[1:]))
         context = read_context(given, x, self.num_contexts)
-        ok = ops.all(context.valid)
-        if training and self.trainable:
+        ok = backend.all_true(context.valid)
+        if training:
             # All replicas stop together; one that raised alone would leave the others waiting.
-            ok = backend.sum_over_replicas([ops.cast(~ok, "float32")])[0] <= 0
+            ok = backend.sum_over_replicas([backend.where(ok, 0.0, 1.0)])[0] <= 0
         if backend.is_concrete(ok):
             if not ok:
                 raise ValueError(
@@ -210,7 +210,7 @@ class SupervisedBatchNormalization(keras.layers.Layer):
                 )
             return context
         if training:
-            self.add_loss(ops.where(ok, 0.0, math.nan))
+            self.add_loss(backend.where(ok, 0.0, math.nan))
         rule = context_checks.context_rule(self.name, self.num_contexts, context.ids is None)
         return context._replace(known=backend.require(ok, rule, context.known))
 

@@ -1,4 +1,4 @@
-"""The primitives of `backends.portable`, each replaced by the active backend's own if it has one."""
+"""The primitives of `backends.portable`, or the active backend's own where it has them."""
 
 import importlib
 from collections.abc import Callable
@@ -28,8 +28,11 @@ only_if = _best(portable.only_if)
 sum_over_replicas = _best(portable.sum_over_replicas)
 snapshot = _best(portable.snapshot)
 where = _best(portable.where)
+all_true = _best(portable.all_true)
+rsqrt = _best(portable.rsqrt)
+stop_gradient = _best(portable.stop_gradient)
 finite_rows = _best(portable.finite_rows)
 gather = _best(portable.gather)
 segment_sum = _best(portable.segment_sum)
-pivoted_sums = _best(portable.pivoted_sums)
+position_moments = _best(portable.position_moments)
 scale_and_shift = _best(portable.scale_and_shift)

@@ -1,8 +1,8 @@
 """Means and biased variances: of each sample, then pooled by context.
 
-Every variance is taken around a pivot near the mean, so it stays right when the mean dwarfs the
-deviation. The moments do not depend on the pivot, so holding it constant leaves derivatives of
-every order exact, and spares the backward pass a sum over x.
+Samples are pooled around a pivot near the mean, so the variance stays right when the mean dwarfs
+the deviation. The result does not depend on the pivot, so holding it constant leaves derivatives
+of every order exact.
 """
 
 import math
@@ -12,13 +12,11 @@ from typing import NamedTuple
 from keras import ops
 
 from keras_sbn.ops import Tensor, backend
-from keras_sbn.ops.axes import position_axes, spread
-from keras_sbn.ops.backends.portable import Apply
+from keras_sbn.ops.axes import position_axes
+from keras_sbn.ops.backends.portable import Apply, averaged_moments
 
 # Divisor for a context without values; its square, which gradients hold, does not underflow.
 _TINY = 1e-12
-# The pivot is the mean of one position in this many, which is within 4 deviations of the mean.
-_PIVOT_STRIDE = 16
 
 
 class Moments(NamedTuple):
@@ -44,23 +42,20 @@ def reduce_samples(x: Tensor, axis: int, mask: Tensor | None = None) -> tuple[Mo
             return Moments(None, x, None), apply
         return Moments(ops.cast(mask, x.dtype), backend.where(mask, x, 0.0), None), apply
 
-    constant = ops.stop_gradient(x)
     if mask is None:
-        some = constant[(slice(None),) * positions[0] + (slice(None, None, _PIVOT_STRIDE),)]
-        pivot = ops.mean(some, positions)
-        size = math.prod(ops.shape(x)[position] for position in positions)
-        divisor = float(size) if isinstance(size, int) else ops.cast(size, x.dtype)
-        count = ops.ones_like(pivot[:, :1]) * divisor
-        total, squares, apply = backend.pivoted_sums(x, pivot, axis)
-    else:
-        one_channel = constant[(slice(None),) * (axis % len(x.shape)) + (slice(1),)]
-        count = ops.sum(ops.ones_like(one_channel) * ops.cast(mask, x.dtype), positions)
-        divisor = ops.maximum(count, 1.0)
-        pivot = ops.sum(backend.where(mask, constant, 0.0), positions) / divisor
-        centred = backend.where(mask, x - spread(pivot, x, axis), 0.0)
-        total, squares = ops.sum(centred, positions), ops.sum(ops.square(centred), positions)
-    offset = total / divisor
-    return Moments(count, pivot + offset, _variance(offset, squares / divisor)), apply
+        mean, variance, apply = backend.position_moments(x, axis)
+        size = math.prod([ops.shape(x)[position] for position in positions])
+        size = size if isinstance(size, int) else ops.cast(size, x.dtype)
+        return Moments(ops.ones_like(mean[:, :1]) * size, mean, variance), apply
+
+    one_channel = x[(slice(None),) * (axis % len(x.shape)) + (slice(1),)]
+    count = ops.sum(ops.ones_like(one_channel) * ops.cast(mask, x.dtype), positions)
+
+    def average(values: Tensor) -> Tensor:
+        return ops.sum(backend.where(mask, values, 0.0), positions) / ops.maximum(count, 1.0)
+
+    # Padding may hold anything, so it is cleared before it can reach a gradient.
+    return Moments(count, *averaged_moments(backend.where(mask, x, 0.0), axis, average)), apply
 
 
 def sample_moments(x: Tensor, axis: int, mask: Tensor | None = None) -> Moments:
@@ -82,7 +77,7 @@ def finite_samples(samples: Moments) -> Tensor:
     finite = backend.finite_rows(samples.mean)
     if samples.variance is None:
         return finite
-    return finite & ops.isfinite(ops.sum(ops.stop_gradient(samples.variance), axis=1))
+    return finite & ops.isfinite(ops.sum(backend.stop_gradient(samples.variance), axis=1))
 
 
 def segment_moments(
@@ -98,7 +93,7 @@ def segment_moments(
         values = values if samples.count is None else values * samples.count
         return backend.segment_sum(values, segments, size)
 
-    constant = ops.stop_gradient(samples.mean)
+    constant = backend.stop_gradient(samples.mean)
     rows = backend.segment_sum(ops.ones_like(constant[:, :1]), segments, size)
     count = rows if samples.count is None else backend.segment_sum(samples.count, segments, size)
     rows, count, total = backend.sum_over_replicas([rows, count, pool(constant)])
@@ -123,10 +118,10 @@ def weighted_moments(weights: Tensor, count: Tensor, mean: Tensor, variance: Ten
         weights = weights * ops.expand_dims(count, 1)
     mean = ops.expand_dims(mean, 1)
     count, total = backend.sum_over_replicas(
-        [ops.sum(weights, 0), ops.stop_gradient(ops.sum(weights * mean, 0))]
+        [ops.sum(weights, 0), backend.stop_gradient(ops.sum(weights * mean, 0))]
     )
     share = 1.0 / ops.maximum(count, _TINY)
-    pivot = ops.stop_gradient(total * share)
+    pivot = backend.stop_gradient(total * share)
     distance = mean - pivot
     squares = distance * distance
     if variance is not None:

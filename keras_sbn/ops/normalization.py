@@ -16,8 +16,8 @@ from keras_sbn.ops.contexts import Context
 from keras_sbn.ops.moments import (
     Moments,
     finite_samples,
-    segment_moments,
     reduce_samples,
+    segment_moments,
     weighted_moments,
 )
 
@@ -48,6 +48,16 @@ class Lines(NamedTuple):
     intercept: Tensor
 
 
+class _Operands(NamedTuple):
+    """All that gradients reach through the choice between known and guessed contexts."""
+
+    rows: Tensor | None
+    lines: Lines
+    memberships: Tensor | None
+    gamma: Tensor | None
+    beta: Tensor | None
+
+
 def normalize_by_batch(
     x: Tensor,
     context: Context,
@@ -68,8 +78,10 @@ def normalize_by_batch(
     mean = backend.where(enough, batch.mean, state.mean)
     variance = backend.where(enough, batch.variance, state.variance)
 
-    def guess(memberships: Tensor | None) -> Tensor:
-        return _posterior(samples, state, parameters)
+    def guess(rows: Tensor | None, memberships: Tensor | None) -> Tensor:
+        return _posterior(
+            samples if rows is None else samples._replace(mean=rows), state, parameters
+        )
 
     lines = _lines(mean, variance, parameters)
     y = _output(x, apply, context, lines, guess, parameters, state)
@@ -87,12 +99,13 @@ def normalize_by_state(
     """Inference. With `poison` a row with a bad context comes out NaN; without, it is unknown."""
     usable = _usable(state)
     if context.ids is not None:
-        has_statistics = backend.gather(ops.cast(usable, "int32"), context.ids) > 0
+        has_statistics = backend.gather(usable, context.ids)
     else:
         has_statistics = ops.all(usable | (context.memberships <= 0), axis=1)
 
-    def guess(memberships: Tensor | None) -> Tensor:
-        samples, _ = reduce_samples(ops.stop_gradient(x), parameters.axis, mask)
+    def guess(rows: Tensor | None, memberships: Tensor | None) -> Tensor:
+        constant = backend.stop_gradient(x if rows is None else rows)
+        samples, _ = reduce_samples(constant, parameters.axis, mask)
         weights = _posterior(samples, state, parameters)
         if memberships is not None:
             # A context never seen hands its share of the row to the posterior.
@@ -116,14 +129,16 @@ def _pool(context: Context, kept: Tensor, samples: Moments, size: int) -> tuple[
         None if values is None else backend.where(kept[:, None], values, 0.0)
         for values in (context.memberships, samples.mean, samples.variance)
     )
-    (rows,) = backend.sum_over_replicas([ops.sum(ops.stop_gradient(weights), axis=0)[:, None]])
+    (rows,) = backend.sum_over_replicas([ops.sum(backend.stop_gradient(weights), axis=0)[:, None]])
     return weighted_moments(weights, samples.count, mean, variance), rows
 
 
 def _lines(mean: Tensor, variance: Tensor, parameters: Parameters) -> Lines:
     """Eq. 7 for each context."""
     spread = variance + parameters.epsilon
-    slope = ops.rsqrt(spread * parameters.priors[:, None] if parameters.prior_scaling else spread)
+    slope = backend.rsqrt(
+        spread * parameters.priors[:, None] if parameters.prior_scaling else spread
+    )
     if parameters.gamma is not None:
         slope = slope * parameters.gamma
     return Lines(slope, (0.0 if parameters.beta is None else parameters.beta) - mean * slope)
@@ -132,7 +147,9 @@ def _lines(mean: Tensor, variance: Tensor, parameters: Parameters) -> Lines:
 def _mix(lines: Lines, weights: Tensor, beta: Tensor | None) -> Lines:
     """Eq. 4: for each sample, the sum of the contexts' lines under `(N, K)` weights."""
     # Not a matrix product, which a GPU may run at reduced precision.
-    slope, intercept = (ops.sum(ops.expand_dims(weights, 2) * part, axis=1) for part in lines)
+    mixed = ops.sum(ops.expand_dims(weights, 2) * ops.concatenate(list(lines), axis=1), axis=1)
+    channels = lines.slope.shape[1]
+    slope, intercept = mixed[:, :channels], mixed[:, channels:]
     if beta is not None and len(beta.shape) == 1:
         # A shared beta stands outside the sum, whose weights may be slightly off 1.
         intercept = intercept + (1 - ops.sum(weights, axis=1, keepdims=True)) * beta
@@ -144,36 +161,37 @@ def _output(
     apply: Apply,
     context: Context,
     lines: Lines,
-    guess: Callable[[Tensor | None], Tensor],
+    guess: Callable[[Tensor | None, Tensor | None], Tensor],
     parameters: Parameters,
     state: State,
 ) -> Tensor:
     """Known rows follow `lines`; the others, the moving statistics under the weights of `guess`."""
 
-    def own(lines: Lines, memberships: Tensor, gamma: Tensor, beta: Tensor) -> Lines:
-        if memberships is not None:
-            return _mix(lines, memberships, beta)
-        return Lines(*(backend.gather(part, context.ids) for part in lines))
+    def own(operands: _Operands) -> Lines:
+        if operands.memberships is not None:
+            return _mix(operands.lines, operands.memberships, operands.beta)
+        return Lines(*(backend.gather(part, context.ids) for part in operands.lines))
 
-    def own_or_guessed(lines: Lines, memberships: Tensor, gamma: Tensor, beta: Tensor) -> Lines:
-        moving = _lines(state.mean, state.variance, parameters._replace(gamma=gamma, beta=beta))
-        guessed = _mix(moving, guess(memberships), beta)
-        pairs = zip(own(lines, memberships, gamma, beta), guessed, strict=True)
+    def own_or_guessed(operands: _Operands) -> Lines:
+        affine = parameters._replace(gamma=operands.gamma, beta=operands.beta)
+        weights = guess(operands.rows, operands.memberships)
+        guessed = _mix(_lines(state.mean, state.variance, affine), weights, operands.beta)
+        pairs = zip(own(operands), guessed, strict=True)
         return Lines(*(backend.where(context.known[:, None], *pair) for pair in pairs))
+
+    def run(branch: Callable[[_Operands], Lines], operands: _Operands) -> Any:
+        found = branch(operands)
+        return backend.scale_and_shift(operands.rows, *found, axis=1) if flat else tuple(found)
 
     # At rank 2 the rows' lines are as large as x, so they are applied where they are made.
     flat = len(x.shape) == 2
-
-    def run(branch: Callable[..., Lines], operands: Any) -> Any:
-        rows, *arguments = operands
-        found = branch(*arguments)
-        return backend.scale_and_shift(rows, *found, axis=1) if flat else tuple(found)
-
     result = backend.only_if(
-        ~ops.all(context.known),
+        ~backend.all_true(context.known),
         partial(run, own_or_guessed),
         partial(run, own),
-        (x if flat else None, lines, context.memberships, parameters.gamma, parameters.beta),
+        _Operands(
+            x if flat else None, lines, context.memberships, parameters.gamma, parameters.beta
+        ),
     )
     return result if flat else apply(*result)
 
@@ -181,16 +199,16 @@ def _output(
 def _usable(state: State) -> Tensor:
     """The contexts that have statistics; all of them while none has been seen."""
     seen = state.samples_seen > 0
-    return seen | ~ops.any(seen)
+    return seen | backend.all_true(~seen)
 
 
 def _posterior(samples: Moments, state: State, parameters: Parameters) -> Tensor:
     """Eq. 4's `p(k | x)` under diagonal Gaussians, `(N, K)`, without gradient."""
     variance = state.variance + parameters.epsilon
     # Expanding this square into matrix products would cancel every digit at a large mean.
-    squares = ops.square(ops.expand_dims(ops.stop_gradient(samples.mean), 1) - state.mean)
+    squares = ops.square(ops.expand_dims(backend.stop_gradient(samples.mean), 1) - state.mean)
     if samples.variance is not None:
-        squares = squares + ops.expand_dims(ops.stop_gradient(samples.variance), 1)
+        squares = squares + ops.expand_dims(backend.stop_gradient(samples.variance), 1)
     terms = squares / variance + ops.log(variance)
     if samples.count is not None:
         terms = terms * ops.expand_dims(samples.count, 1)
@@ -198,12 +216,12 @@ def _posterior(samples: Moments, state: State, parameters: Parameters) -> Tensor
     # The maximum goes first, so that the priors are not lost in the rounding of a huge sum.
     odds = ops.exp(log_likelihood - ops.max(log_likelihood, axis=1, keepdims=True))
     odds = odds * parameters.priors
-    return ops.stop_gradient(odds / ops.sum(odds, axis=1, keepdims=True))
+    return backend.stop_gradient(odds / ops.sum(odds, axis=1, keepdims=True))
 
 
 def _moved(state: State, batch: Moments, rows: Tensor, enough: Tensor, momentum: float) -> State:
     """Eq. 10 and 11, for the contexts in the batch."""
-    count, mean, variance = (ops.stop_gradient(values) for values in batch)
+    count, mean, variance = (backend.stop_gradient(values) for values in batch)
     # A few values say little about their spread; their distance from the moving mean does.
     drift = mean - state.mean
     variance = backend.where(enough, variance, variance + (1 + momentum) / 2 * drift * drift)

@@ -1,6 +1,5 @@
 """One process of a training job with two replicas: `python -m ... FOLDER RANK COUNT PORT`."""
 
-import datetime
 import json
 import sys
 from pathlib import Path
@@ -12,50 +11,9 @@ from keras_sbn.callbacks.kmeans_contexts import KMeansContexts
 from keras_sbn.layers.kmeans_assignment import KMeansAssignment
 from keras_sbn.layers.supervised_batch_normalization import SupervisedBatchNormalization
 from tests.blobs import blobs
+from tests.replicas import join, local_copies
 
 X, LABELS = blobs((300, 120, 92))
-BACKEND = keras.backend.backend()
-
-
-def join(folder, rank, count, port):
-    """Joins the job, and returns the scope in which to make models."""
-    if BACKEND == "tensorflow":
-        import tensorflow as tf
-
-        cpu = tf.config.list_physical_devices("CPU")[0]
-        tf.config.set_logical_device_configuration(
-            cpu, [tf.config.LogicalDeviceConfiguration()] * 2
-        )
-        return tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]).scope()
-    if BACKEND == "torch":
-        from torch import distributed
-
-        distributed.init_process_group(
-            "gloo", (folder / "store").as_uri(), datetime.timedelta(minutes=30), count, rank
-        )
-        return keras.device("cpu")
-    import jax
-
-    jax.config.update("jax_num_cpu_devices", 2 // count)
-    if count > 1:
-        address = f"127.0.0.1:{port}"
-        jax.distributed.initialize(
-            address,
-            count,
-            rank,
-            cluster_detection_method="deactivate",
-            coordinator_bind_address=address,
-        )
-    return keras.distribution.DataParallel(auto_shard_dataset=False).scope()
-
-
-def local_copies(weight):
-    value = weight.value
-    if BACKEND == "tensorflow":
-        return [copy.numpy().tolist() for copy in value.values]
-    if BACKEND == "jax" and value.is_fully_addressable:
-        return [shard.data.tolist() for shard in value.addressable_shards]
-    return [value.tolist()]
 
 
 def fit(data, **options):

@@ -1,50 +1,20 @@
 """Clustering under torch DDP, `keras.distribution` and `MirroredStrategy`, in real processes."""
 
-import json
-import os
-import socket
-import subprocess
-import sys
-from pathlib import Path
-
 import keras
 import numpy as np
 import pytest
 
 from tests.blobs import assert_finds_clusters
 from tests.callbacks.kmeans_replica import LABELS, X
+from tests.replicas import run_job
 
 PROCESS_COUNTS = {"torch": [2], "jax": [1, 2], "tensorflow": [1]}
 
 
 @pytest.fixture(scope="module", params=PROCESS_COUNTS[keras.backend.backend()])
 def results(request, tmp_path_factory):
-    folder, count = tmp_path_factory.mktemp("job"), request.param
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        port = server.getsockname()[1]
-    environment = {
-        **os.environ,
-        "CUDA_VISIBLE_DEVICES": "",
-        "JAX_PLATFORMS": "cpu",
-        "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
-        "KERAS_BACKEND": keras.backend.backend(),
-        "OMP_NUM_THREADS": "1",
-    }
-    command = [sys.executable, "-m", "tests.callbacks.kmeans_replica", folder]
-    jobs = [
-        subprocess.Popen(
-            [*command, str(rank), str(count), str(port)],
-            cwd=Path(__file__).parents[2],
-            env=environment,
-        )
-        for rank in range(count)
-    ]
-    try:
-        assert [job.wait(timeout=1200) for job in jobs] == [0] * count
-    finally:
-        for job in jobs:
-            job.kill()
-    return [json.loads((folder / f"{rank}.json").read_text()) for rank in range(count)]
+    folder = tmp_path_factory.mktemp("job")
+    return run_job("tests.callbacks.kmeans_replica", folder, request.param)
 
 
 def on_both_replicas(results, case, name):

@@ -36,20 +36,37 @@ def segment_sum(rows: Tensor, ids: Tensor, size: int) -> Tensor:
     return jax.ops.segment_sum(rows, ids, size, mode="drop")
 
 
-@partial(jax.custom_jvp, nondiff_argnums=(2,))
-def _sums(x: Tensor, pivot: Tensor, axis: int) -> tuple[Tensor, Tensor]:
-    # XLA on a CPU writes out a difference that has two users, so each use spells its own.
-    positions, pivot = position_axes(x, axis), spread(pivot, x, axis)
-    return (x - pivot).sum(positions), ((pivot - x) ** 2).sum(positions)
+def _mean(x: Tensor, axis: int) -> Tensor:
+    # XLA sums in a tree, so this needs no correction. An axis at a time is twice as fast on a CPU.
+    for position in reversed(position_axes(x, axis)):
+        x = x.mean(position)
+    return x
 
 
-@_sums.defjvp
-def _sums_jvp(axis: int, primals: Any, tangents: Any) -> Any:
-    (x, pivot), (dx, _) = primals, tangents
+@partial(jax.custom_jvp, nondiff_argnums=(1,))
+def _moments(x: Tensor, axis: int) -> tuple[Tensor, Tensor]:
+    mean = _mean(x, axis)
+    return mean, _mean((x - spread(mean, x, axis)) ** 2, axis)
+
+
+@_moments.defjvp
+def _moments_jvp(axis: int, primals: Any, tangents: Any) -> Any:
+    # Using `x - mean` again here would make XLA write it to memory.
+    (x,), (dx,) = primals, tangents
     positions = position_axes(x, axis)
-    d_total = dx.sum(positions)
-    return _sums(x, pivot, axis), (d_total, 2 * ((x * dx).sum(positions) - pivot * d_total))
+    mean, variance = _moments(x, axis)
+    d_mean = dx.mean(positions)
+    return (mean, variance), (d_mean, 2 * ((x * dx).mean(positions) - mean * d_mean))
 
 
-def pivoted_sums(x: Tensor, pivot: Tensor, axis: int) -> tuple[Tensor, Tensor, Apply]:
-    return *_sums(x, pivot, axis), partial(portable.scale_and_shift, x, axis=axis)
+def position_moments(x: Tensor, axis: int) -> tuple[Tensor, Tensor, Apply]:
+    *outer, _ = position_axes(x, axis)
+
+    def widen(values: Tensor) -> Tensor:
+        # A broadcast in two steps makes the backward pass sum in two. The exact factors between
+        # them stop XLA from merging the sums again.
+        values = spread(values, x, axis)
+        shape = [x.shape[i] if i in outer else size for i, size in enumerate(values.shape)]
+        return jax.numpy.broadcast_to(values * 2, shape) * 0.5
+
+    return *_moments(x, axis), lambda scale, shift: x * widen(scale) + widen(shift)

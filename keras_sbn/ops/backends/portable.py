@@ -46,8 +46,23 @@ def snapshot(variable: Tensor, dtype: str) -> Tensor:
 
 
 def where(condition: Tensor, yes: Tensor, no: Tensor) -> Tensor:
-    """Selects between a tensor and either a tensor of its dtype or a Python number."""
+    """Selects between tensors of one dtype, or Python numbers."""
     return ops.where(condition, yes, no)
+
+
+def all_true(flags: Tensor) -> Tensor:
+    """Whether every flag is set, as a scalar."""
+    return ops.all(flags)
+
+
+def rsqrt(x: Tensor) -> Tensor:
+    """`1 / sqrt(x)`."""
+    return ops.rsqrt(x)
+
+
+def stop_gradient(x: Tensor) -> Tensor:
+    """`x` as a constant."""
+    return ops.stop_gradient(x)
 
 
 def finite_rows(x: Tensor) -> Tensor:
@@ -65,15 +80,25 @@ def segment_sum(rows: Tensor, ids: Tensor, size: int) -> Tensor:
     return ops.segment_sum(rows, ids, size + 1)[:size]
 
 
-def pivoted_sums(x: Tensor, pivot: Tensor, axis: int) -> tuple[Tensor, Tensor, Apply]:
-    """The `(N, C)` sums of `x - pivot` and of its square, for a constant `(N, C)` pivot.
+def position_moments(x: Tensor, axis: int) -> tuple[Tensor, Tensor, Apply]:
+    """The `(N, C)` mean and biased variance over the positions of `x`, of rank 3 or more.
 
     The third result is `scale_and_shift` of this `x`. Call it once at most: it may reuse memory.
     """
     positions = position_axes(x, axis)
-    centred = x - spread(pivot, x, axis)
-    total, squares = ops.sum(centred, positions), ops.sum(ops.square(centred), positions)
-    return total, squares, partial(scale_and_shift, x, axis=axis)
+    return *averaged_moments(x, axis, partial(ops.mean, axis=positions)), partial(
+        scale_and_shift, x, axis=axis
+    )
+
+
+def averaged_moments(
+    x: Tensor, axis: int, average: Callable[[Tensor], Tensor]
+) -> tuple[Tensor, Tensor]:
+    """The mean and variance under `average`, which reduces a tensor like `x` to `(N, C)`."""
+    # A long float32 sum drifts when the mean is large, so the first estimate is corrected.
+    rough = average(ops.stop_gradient(x))
+    mean = rough + average(x - spread(rough, x, axis))
+    return mean, average(ops.square(x - spread(mean, x, axis)))
 
 
 def scale_and_shift(x: Tensor, scale: Tensor, shift: Tensor, axis: int) -> Tensor:

@@ -1,15 +1,20 @@
 """TensorFlow: eager, graph and XLA."""
 
+import math
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 import tensorflow as tf
+from keras import ops
 
 from keras_sbn.ops import Tensor
 from keras_sbn.ops.axes import position_axes, spread
 from keras_sbn.ops.backends import portable
 from keras_sbn.ops.backends.portable import Apply, Branch
+
+# The most float32 terms that one pass may add up: a longer sum drifts when the mean is large.
+_SHORT_SUM = 512
 
 
 def is_concrete(x: Tensor) -> bool:
@@ -73,19 +78,43 @@ def segment_sum(rows: Tensor, ids: Tensor, size: int) -> Tensor:
     return tf.math.unsorted_segment_sum(rows, ids, size + 1)[:size]
 
 
-def pivoted_sums(x: Tensor, pivot: Tensor, axis: int) -> tuple[Tensor, Tensor, Apply]:
+def _mean(x: Tensor, axis: int) -> Tensor:
+    # An axis at a time keeps each sum short, and is twice as fast under XLA on a CPU.
+    for position in reversed(position_axes(x, axis)):
+        x = tf.reduce_mean(x, position)
+    return x
+
+
+def _may_drift(x: Tensor, positions: tuple[int, ...]) -> bool:
+    if tf.__internal__.get_enclosing_xla_context() is not None:  # XLA sums in a tree.
+        return False
+    return any((x.shape[position] or math.inf) > _SHORT_SUM for position in positions)
+
+
+def position_moments(x: Tensor, axis: int) -> tuple[Tensor, Tensor, Apply]:
     positions = position_axes(x, axis)
+    size = math.prod(ops.shape(x)[position] for position in positions)
+    size = size if isinstance(size, int) else tf.cast(size, x.dtype)
 
-    # `backward` reads only the input and a constant, so it can be differentiated in turn.
+    # Each `backward` reads only inputs and outputs, so it can be differentiated in turn.
     @tf.custom_gradient
-    def sums(x: Tensor) -> Any:
-        def backward(d_total: Tensor, d_squares: Tensor) -> Tensor:
-            slope = 2 * d_squares
-            return portable.scale_and_shift(x, slope, d_total - pivot * slope, axis)
+    def moments(x: Tensor) -> Any:
+        def backward(d_mean: Tensor, d_variance: Tensor) -> Tensor:
+            slope = d_variance * (2 / size)
+            return portable.scale_and_shift(x, slope, d_mean / size - mean * slope, axis)
 
-        # XLA on a CPU writes out a difference that has two users, so each use spells its own.
-        wide = spread(pivot, x, axis)
-        total = tf.reduce_sum(x - wide, positions)
-        return (total, tf.reduce_sum(tf.math.squared_difference(wide, x), positions)), backward
+        centre = _mean(x, axis)
+        if _may_drift(x, positions):
+            centre += _mean(x - spread(centre, x, axis), axis)
+        squares = tf.math.squared_difference(x, spread(centre, x, axis))
+        return (centre, _mean(squares, axis)), backward
 
-    return *sums(x), partial(portable.scale_and_shift, x, axis=axis)
+    @tf.custom_gradient
+    def apply(x: Tensor, scale: Tensor, shift: Tensor) -> Any:
+        def backward(dy: Tensor) -> Any:
+            return dy * spread(scale, x, axis), _mean(dy * x, axis) * size, _mean(dy, axis) * size
+
+        return portable.scale_and_shift(x, scale, shift, axis), backward
+
+    mean, variance = moments(x)
+    return mean, variance, partial(apply, x)

@@ -1,10 +1,10 @@
 """torch. Eager calls get fused, in-place passes over x; tracers get the portable ones."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import torch
-from keras import ops
 from torch import distributed
 from torch.autograd import forward_ad
 
@@ -49,11 +49,16 @@ def sum_over_replicas(values: Sequence[Tensor]) -> Sequence[Tensor]:
 
 def snapshot(variable: Tensor, dtype: str) -> Tensor:
     # Assignment works in place, on memory that the backward pass may still need.
-    return ops.convert_to_tensor(variable).to(getattr(torch, dtype), copy=True)
+    value = variable.value
+    needs_copy = torch.is_grad_enabled() and not variable.trainable
+    return value.to(getattr(torch, dtype), copy=needs_copy)
 
 
-def where(condition: Tensor, yes: Tensor, no: Tensor) -> Tensor:
-    return torch.where(condition, yes, no)
+# Eager torch pays for Keras's dispatch at every step, which costs more than these small ops do.
+where = torch.where
+all_true = torch.all
+rsqrt = torch.rsqrt
+stop_gradient = torch.detach
 
 
 def finite_rows(x: Tensor) -> Tensor:
@@ -75,29 +80,31 @@ def _spread(values: Tensor, positions: tuple[int, ...]) -> Tensor:
     return values
 
 
-class _Sums(torch.autograd.Function):
-    """The two sums, and the buffer that they were taken in, for `_Apply` to write y into.
+class _Moments(torch.autograd.Function):
+    """The moments, and the buffer that they were taken in, for `_Apply` to write y into.
 
     To autograd the buffer stands for x. So `_Apply`'s gradient arrives here, in memory that is
     ours to add to, and a step allocates nothing of x's size but y and dx.
     """
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, pivot: Tensor, positions: tuple[int, ...]) -> Tensor:
-        buffer = x - _spread(pivot, positions)
-        total = buffer.sum(positions)
+    def forward(ctx: Any, x: Tensor, positions: tuple[int, ...]) -> Tensor:
+        mean = x.mean(positions)  # torch sums in a cascade, so this needs no correction.
+        buffer = x - _spread(mean, positions)
         ctx.positions = positions
-        ctx.save_for_backward(x, pivot)
-        return total, buffer.square_().sum(positions), buffer
+        ctx.save_for_backward(x, mean)
+        return mean, buffer.square_().mean(positions), buffer
 
     @staticmethod
-    def backward(ctx: Any, d_total: Tensor, d_squares: Tensor, dx: Tensor) -> Tensor:
-        x, pivot = ctx.saved_tensors
-        slope = _spread(2 * d_squares, ctx.positions)
-        shift = _spread(d_total - 2 * pivot * d_squares, ctx.positions)
+    def backward(ctx: Any, d_mean: Tensor, d_variance: Tensor, dx: Tensor) -> Tensor:
+        x, mean = ctx.saved_tensors
+        size = math.prod(x.shape[position] for position in ctx.positions)
+        slope = d_variance * (2 / size)
+        shift = _spread(d_mean / size - mean * slope, ctx.positions)
+        slope = _spread(slope, ctx.positions)
         if _is_final(slope):
-            return dx.addcmul_(x, slope).add_(shift), None, None
-        return dx + torch.addcmul(shift, x, slope), None, None
+            return dx.addcmul_(x, slope).add_(shift), None
+        return dx + torch.addcmul(shift, x, slope), None
 
 
 class _Apply(torch.autograd.Function):
@@ -140,18 +147,18 @@ def _is_plain(*tensors: Tensor) -> bool:
     )
 
 
-def pivoted_sums(x: Tensor, pivot: Tensor, axis: int) -> tuple[Tensor, Tensor, Apply]:
-    if not _is_plain(x, pivot):
-        return portable.pivoted_sums(x, pivot, axis)
+def position_moments(x: Tensor, axis: int) -> tuple[Tensor, Tensor, Apply]:
+    if not _is_plain(x):
+        return portable.position_moments(x, axis)
     positions = position_axes(x, axis)
-    total, squares, buffer = _Sums.apply(x, pivot, positions)
+    mean, variance, buffer = _Moments.apply(x, positions)
 
     def apply(scale: Tensor, shift: Tensor) -> Tensor:
         if not _is_plain(scale, shift):
             return scale_and_shift(x, scale, shift, axis)
         return _Apply.apply(buffer, x, scale, shift, positions)
 
-    return total, squares, apply
+    return mean, variance, apply
 
 
 def scale_and_shift(x: Tensor, scale: Tensor, shift: Tensor, axis: int) -> Tensor:

@@ -1,0 +1,152 @@
+"""The layer as users meet it: in `fit`, `predict` and saved files."""
+
+import keras
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+from keras_sbn import SupervisedBatchNormalization
+from tests.layers.sbn.cases import ids, normal, state, trained
+from tests.reference import Reference
+from tests.running import BACKEND, only_on, to_numpy
+
+JIT = [False, True] if BACKEND == "tensorflow" else ["auto"]
+
+
+def model_of(layer, shape, jit_compile="auto", context_shape=(), context_dtype="int32"):
+    x, context = keras.Input(shape), keras.Input(context_shape, dtype=context_dtype)
+    model = keras.Model([x, context], layer([x, context]))
+    model.compile(keras.optimizers.SGD(0.1), "mse", jit_compile=jit_compile)
+    return model
+
+
+@pytest.mark.parametrize("jit_compile", JIT)
+def test_fit_learns_what_only_the_context_reveals(jit_compile):
+    random = np.random.default_rng(0)
+    context = random.integers(0, 3, 193)  # The last batch has one row.
+    signal = random.normal(size=(193, 2)).astype("float32")
+    x = signal * (1 + context[:, None]) + 10 * context[:, None]
+    layer = SupervisedBatchNormalization(3, momentum=0.8)
+    # A plain `keras.Input((1,))` carries the ids as floats.
+    model = model_of(layer, (2,), jit_compile, (1,), "float32")
+    model.fit([x, context], signal, batch_size=64, epochs=15, verbose=0)
+    assert model.evaluate([x, context], signal, batch_size=193, verbose=0) < 0.05
+    assert model.evaluate([x, np.full(193, -1)], signal, batch_size=193, verbose=0) < 0.2
+    assert_allclose(state(layer)[2], 15 * np.bincount(context))
+
+
+def test_compiled_fit_equals_eager_and_survives_a_bad_id():
+    x, target = normal((6, 4, 2)), normal((6, 4, 2), 1)
+    eager, compiled = (model_of(trained(x.shape), (4, 2), jit) for jit in (False, True))
+    for context in (ids(0, 1, 0, 1, 0, 1), ids(0, -1, 0, 1, 2, 2)):
+        losses = [model.train_on_batch([x, context], target) for model in (eager, compiled)]
+        assert_allclose(*losses, rtol=1e-4)
+    eager.train_on_batch([x, ids(0, -1, 0, 1, 2, 2)], target)
+    assert np.isnan(compiled.train_on_batch([x, ids(0, 7, 0, 1, 2, 2)], target))
+    for found, wanted in zip(compiled.get_weights(), eager.get_weights(), strict=True):
+        assert_allclose(found, wanted, atol=1e-4)
+
+
+@pytest.mark.parametrize("jit_compile", JIT)
+def test_free_spatial_sizes(jit_compile):
+    layer, context = trained((3, None, None, 2)), ids(0, -1, 2)
+    model = model_of(layer, (None, None, 2), jit_compile)
+
+    def batches():
+        for size in (2, 3, 4):
+            yield (normal((3, size, size + 1, 2)), context), normal((3, size, size + 1, 2), 1)
+
+    reference = Reference.of(layer)
+    for (x, _), _ in batches():
+        reference.mean, reference.variance, reference.seen = reference(x, context, True)[1]
+    model.fit(batches(), steps_per_epoch=3, shuffle=False, verbose=0)
+    assert_allclose(state(layer)[1], reference.variance, rtol=1e-4)
+
+
+def test_a_keras_mask_arrives_and_is_passed_on():
+    tokens, context = keras.Input((4,), dtype="int32"), keras.Input((), dtype="int32")
+    embedding, layer = keras.layers.Embedding(9, 2, mask_zero=True), trained((3, 4, 2))
+    pooled = keras.layers.GlobalAveragePooling1D()(layer([embedding(tokens), context]))
+    words = np.array([[1, 2, 0, 0], [3, 4, 5, 0], [6, 7, 8, 1]], "int32")
+    y, _ = Reference.of(layer)(embedding.get_weights()[0][words], ids(0, 0, 1), True, words > 0)
+    found = keras.Model([tokens, context], pooled)([words, ids(0, 0, 1)], training=True)
+    assert_allclose(to_numpy(found), y.mean(1, where=words[..., None] > 0), atol=1e-4)
+
+
+def test_regularizers_constraints_and_initializers():
+    layer = SupervisedBatchNormalization(
+        2,
+        gamma_initializer=keras.initializers.Constant(3),
+        moving_variance_initializer=keras.initializers.Constant(4),
+        gamma_regularizer=keras.regularizers.L2(0.5),
+        beta_constraint="non_neg",
+    )
+    model = model_of(layer, (2,))
+    assert_allclose(to_numpy(layer.losses), [9])
+    assert_allclose(state(layer)[1], 4)
+    model.train_on_batch([normal((4, 2)), ids(0, 0, 1, 1)], np.tile([[-5.0, 5.0]], (4, 1)))
+    assert_allclose(layer.beta.numpy(), [0, 0.5], atol=1e-5)
+
+
+@pytest.mark.parametrize("form", ["ids", "none", "dict"])
+def test_saving_keeps_every_argument_and_weight(tmp_path, form):
+    x = normal((6, 2, 4))
+    layer = trained(
+        x.shape,
+        seen=[2, 0, 1],
+        axis=1,
+        epsilon=0.01,
+        center=False,
+        per_context_affine=True,
+        min_samples=3,
+        gamma_regularizer="l2",
+        dtype="mixed_float16",
+    )
+    layer.priors.assign(np.array([0.5, 0.5, 0.25], "f"))  # Used as stored, whatever its sum.
+    inputs, data = (
+        [keras.Input((2, 4), name="x"), keras.Input((), dtype="int32", name="context")],
+        [x, ids(0, 1, 2, -1, 0, 0)],
+    )
+    output = layer([inputs[0], None] if form == "none" else inputs)
+    pack = {"ids": list, "none": lambda v: v[0], "dict": lambda v: {"x": v[0], "context": v[1]}}[
+        form
+    ]
+    keras.Model(pack(inputs), output).save(tmp_path / "model.keras")
+    loaded = keras.saving.load_model(tmp_path / "model.keras")
+    assert loaded.layers[-1].get_config() == layer.get_config()
+    expected, _ = Reference.of(layer)(x, None if form == "none" else data[1])
+    assert_allclose(loaded.predict(pack(data), verbose=0), expected, atol=1e-2)
+
+
+@only_on("jax")
+def test_a_compiled_step_has_no_host_callback_and_no_matrix_product():
+    import jax
+
+    layer, x = trained((6, 4, 2)), normal((6, 4, 2))
+    weights = layer.get_weights()
+
+    def loss(x, context):
+        y, _ = layer.stateless_call(weights[:2], weights[2:], [x, context], training=True)
+        return (y**3).sum()
+
+    for context in (ids(0, 1, 2, -1, 0, 0), np.full((6, 3), 1 / 3, "f")):
+        program = jax.jit(jax.grad(loss)).lower(x, context).as_text()
+        assert "scatter" in program or context.ndim == 2
+        assert not any(op in program for op in ("callback", "dot_general", "convolution"))
+
+
+@only_on("torch")
+@pytest.mark.parametrize("training", [True, False])
+def test_torch_compiles_one_graph_that_reads_nothing_on_the_host(training):
+    import torch
+
+    layer, graphs = trained((6, 4, 2)), []
+
+    def record(graph, _):
+        graphs.append(graph.code)
+        return graph.forward
+
+    inputs = [keras.ops.convert_to_tensor(v) for v in (normal((6, 4, 2)), ids(0, 1, 2, -1, 0, 0))]
+    torch.compile(lambda: layer(inputs, training=training), backend=record, fullgraph=True)()
+    (code,) = graphs
+    assert not any(op in code for op in (".item(", ".cpu(", "matmul", "einsum", " @ "))
