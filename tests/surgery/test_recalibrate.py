@@ -141,7 +141,7 @@ def test_variance_is_right_at_a_large_mean():
     model = convert(chain(layers.BatchNormalization(), shape=(5, 4)), 3)
     x = rows(5, 4) + np.float32(1e4)
     recalibrate(model, [x, IDS], batch_size=6, verbose=0)
-    expected = np.stack([x[IDS == k].astype("float64").var((0, 1)) for k in range(3)])
+    expected = np.stack([x[k == IDS].astype("float64").var((0, 1)) for k in range(3)])
     assert_close(of_kind(model, SBN)[0].moving_variance.numpy(), expected, 1e-3)
 
 
