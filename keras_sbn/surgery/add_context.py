@@ -87,7 +87,8 @@ def _find_id_input(graph: Graph, model: keras.Model) -> tuple[KerasTensor, list[
 def _readers(graph: Graph, ids: KerasTensor) -> tuple[list[SBN], list[Any]]:
     """The layers that take `ids` as their context, and the operations that use them otherwise."""
     carriers = {id(ids)}
-    layers, others = {}, []
+    layers: dict[SBN, None] = {}
+    others = []
     for step in graph.steps:
         if not any(id(x) in carriers for x in step.inputs):
             continue

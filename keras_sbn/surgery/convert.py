@@ -106,7 +106,8 @@ def _replacement(
         raise ValueError(
             f"SBN has one channel axis, but layer {describe(old)} has axis={old.axis}."
         )
-    config = shared_config(old, base) | {"axis": axes[0], "prior_scaling": False}
+    config = shared_config(old, base)
+    config.update(axis=axes[0], prior_scaling=False)
     with custom_objects(old):
         return SupervisedBatchNormalization(num_contexts, **config | layer_args)
 

@@ -52,7 +52,7 @@ def is_graph(layer: Any) -> bool:
     if isinstance(layer, keras.Sequential):
         return type(layer).call is keras.Sequential.call and hasattr(layer, "inputs")
     if isinstance(layer, keras.Model) and isinstance(layer, keras.Function):
-        functional = next(c for c in type(layer).__mro__ if keras.Function in c.__bases__)
+        functional: Any = next(c for c in type(layer).__mro__ if keras.Function in c.__bases__)
         return type(layer).call is functional.call
     return False
 

@@ -1,6 +1,6 @@
 """Rebuilds a model, level by level, with some layers replaced and the others copied."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -49,7 +49,7 @@ class Rewriter:
     remove it. New layers come out built, and the caller gives them their weights.
     """
 
-    def __init__(self, replacements: dict[Layer, Callable[..., Any] | None]) -> None:
+    def __init__(self, replacements: Mapping[Layer, Callable[..., Any] | None]) -> None:
         self._replacements = replacements
         self._copies: dict[Any, Any] = {}
         self._awaiting_state: dict[Any, Layer] = {}
