@@ -60,6 +60,7 @@ def against_bn(
 
 
 def layer_times(mode: str, seconds: float) -> Iterator[Row]:
+    shape: Shape
     for training in (True, False):
         for shape in (IMAGES, TOKENS):
             yield from against_bn(shape, -1, training, True, mode, seconds)

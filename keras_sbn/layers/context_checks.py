@@ -28,8 +28,8 @@ def check_pair(name: str, inputs: Any, num_contexts: int) -> list[Any]:
     x, context = inputs
     if context is None:
         return [x, None]
-    if isinstance(context, keras.KerasTensor | keras.Variable) or ops.is_tensor(context):
-        textual = ops.dtype(context) == "string"
+    if ops.is_tensor(context) or isinstance(context, keras.KerasTensor | keras.Variable):
+        textual = context.dtype == "string"
     else:
         context = np.asarray(context)
         if context.dtype == object and not any(isinstance(v, str | bytes) for v in context.flat):

@@ -9,7 +9,7 @@ import numpy as np
 from keras import ops
 
 from keras_sbn.ops import Tensor, clustering, streaming
-from keras_sbn.ops.backend import require, sum_over_replicas
+from keras_sbn.ops.backend import on_all_replicas, require
 from keras_sbn.ops.nearest_centroid import nearest_centroid
 
 # Out of range for any number of contexts, and not -1, which would pass for "unknown".
@@ -73,12 +73,12 @@ class KMeansAssignment(keras.layers.Layer):
             "`fit` as a callback, or call the layer's `adapt(features)`.",
             ids,
         )
-        num_bad = ops.sum(ops.cast(ops.logical_not(finite), "float32"))
+        all_finite = ops.all(finite)
         if training:
             # A replica that raised alone would leave the others waiting.
-            (num_bad,) = sum_over_replicas([num_bad])
+            all_finite = on_all_replicas(all_finite)
         ids = require(
-            num_bad <= 0,
+            all_finite,
             f"KMeansAssignment '{self.name}' must be fed finite features. Received: a row that "
             "holds NaN or inf, or whose squared distances overflow.",
             ids,

@@ -137,7 +137,7 @@ class SupervisedBatchNormalization(keras.layers.Layer):
                 autocast=False,
             )
 
-        def add_state(name: str, shape: tuple[int, ...], initializer: Any, dtype: str) -> Any:
+        def add_state(name: str, shape: Any, initializer: Any, dtype: str) -> Any:
             return self.add_weight(
                 name=name,
                 shape=shape,
@@ -164,7 +164,7 @@ class SupervisedBatchNormalization(keras.layers.Layer):
         x, given = inputs
         self.compute_output_shape([x.shape, None if given is None else given.shape])
         dtype = self._statistics_dtype
-        x = ops.cast(x, dtype)
+        x = backend.cast(x, dtype)
         mask = context_checks.align_mask(self.name, mask, x, self.axis)
         context = self._checked_context(given, x, bool(training))
 
@@ -179,10 +179,10 @@ class SupervisedBatchNormalization(keras.layers.Layer):
                 x, context, mask, parameters, state, self.momentum, self.min_samples
             )
             for weight, value in zip(self._state_weights(), state, strict=True):
-                weight.assign(value if weight.dtype == dtype else ops.cast(value, weight.dtype))
+                weight.assign(backend.cast(value, weight.dtype))
         else:
             y = normalize_by_state(x, context, mask, parameters, state, poison=not training)
-        return ops.cast(y, self.compute_dtype)
+        return backend.cast(y, self.compute_dtype)
 
     def _state_weights(self) -> State:
         return State(self.moving_mean, self.moving_variance, self.samples_seen)
@@ -200,7 +200,7 @@ class SupervisedBatchNormalization(keras.layers.Layer):
         ok = backend.all_true(context.valid)
         if training:
             # All replicas stop together; one that raised alone would leave the others waiting.
-            ok = backend.sum_over_replicas([backend.where(ok, 0.0, 1.0)])[0] <= 0
+            ok = backend.on_all_replicas(ok)
         if backend.is_concrete(ok):
             if not ok:
                 raise ValueError(

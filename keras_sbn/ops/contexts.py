@@ -32,6 +32,9 @@ def read_context(context: Tensor | None, x: Tensor, num_contexts: int) -> Contex
 
 
 def _read_ids(ids: Tensor, num_contexts: int) -> Context:
+    if backend.surely_within(ids, num_contexts):
+        every = ids >= 0
+        return Context(ids, None, every, every)
     dtype = ops.dtype(ids)
     if dtype not in ("int32", "float64"):
         # Unlike int32, float32 cannot wrap a huge id into the valid range.

@@ -25,7 +25,7 @@ class Moments(NamedTuple):
     A sample of a rank 2 input has no variance (None), and unless masked no count (None, for 1).
     """
 
-    count: Tensor  # type: ignore[assignment]
+    count: Tensor
     mean: Tensor
     variance: Tensor
 
@@ -46,10 +46,10 @@ def reduce_samples(x: Tensor, axis: int, mask: Tensor | None = None) -> tuple[Mo
         mean, variance, apply = backend.position_moments(x, axis)
         size = math.prod([ops.shape(x)[position] for position in positions])
         size = size if isinstance(size, int) else ops.cast(size, x.dtype)
-        return Moments(ops.ones_like(mean[:, :1]) * size, mean, variance), apply
+        return Moments(backend.ones_like(mean[:, :1]) * size, mean, variance), apply
 
     one_channel = x[(slice(None),) * (axis % len(x.shape)) + (slice(1),)]
-    count = ops.sum(ops.ones_like(one_channel) * ops.cast(mask, x.dtype), positions)
+    count = ops.sum(backend.ones_like(one_channel) * ops.cast(mask, x.dtype), positions)
 
     def average(values: Tensor) -> Tensor:
         return ops.sum(backend.where(mask, values, 0.0), positions) / ops.maximum(count, 1.0)
@@ -68,7 +68,7 @@ def sample_moments(x: Tensor, axis: int, mask: Tensor | None = None) -> Moments:
         mask = ops.cast(mask, "bool")
         mask = mask if len(mask.shape) == len(x.shape) else ops.expand_dims(mask, -1)
     count, mean, variance = reduce_samples(x, axis, mask)[0]
-    count = ops.ones_like(mean[:, :1]) if count is None else count
+    count = backend.ones_like(mean[:, :1]) if count is None else count
     return Moments(count, mean, ops.zeros_like(mean) if variance is None else variance)
 
 
@@ -94,18 +94,23 @@ def segment_moments(
         return backend.segment_sum(values, segments, size)
 
     constant = backend.stop_gradient(samples.mean)
-    rows = backend.segment_sum(ops.ones_like(constant[:, :1]), segments, size)
+    rows = backend.segment_sum(backend.ones_like(constant[:, :1]), segments, size)
     count = rows if samples.count is None else backend.segment_sum(samples.count, segments, size)
     rows, count, total = backend.sum_over_replicas([rows, count, pool(constant)])
-    share = 1.0 / backend.where(count > 0, count, 1.0)
-    pivot = total * share
-    distance = samples.mean - backend.gather(pivot, ids)
-    squares = distance * distance
-    if samples.variance is not None:
-        squares = squares + samples.variance
-    total, squares = backend.sum_over_replicas([pool(distance), pool(squares)])
-    offset = total * share
-    return Moments(count, pivot + offset, _variance(offset, squares * share)), rows
+    divisor = backend.where(count > 0, count, 1.0)
+    pivot = total / divisor
+    if samples.count is None:
+        sums = backend.pivoted_sums(samples.mean, pivot, segments)
+    else:
+        distance = samples.mean - backend.gather(pivot, ids)
+        squares = distance * distance
+        sums = (
+            pool(distance),
+            pool(squares if samples.variance is None else squares + samples.variance),
+        )
+    total, squares = backend.sum_over_replicas(sums)
+    offset = total / divisor
+    return Moments(count, pivot + offset, _variance(offset, squares / divisor)), rows
 
 
 def weighted_moments(weights: Tensor, count: Tensor, mean: Tensor, variance: Tensor) -> Moments:

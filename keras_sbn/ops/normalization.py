@@ -98,7 +98,7 @@ def normalize_by_state(
 ) -> Tensor:
     """Inference. With `poison` a row with a bad context comes out NaN; without, it is unknown."""
     usable = _usable(state)
-    if context.ids is not None:
+    if context.memberships is None:
         has_statistics = backend.gather(usable, context.ids)
     else:
         has_statistics = ops.all(usable | (context.memberships <= 0), axis=1)
@@ -136,11 +136,10 @@ def _pool(context: Context, kept: Tensor, samples: Moments, size: int) -> tuple[
 def _lines(mean: Tensor, variance: Tensor, parameters: Parameters) -> Lines:
     """Eq. 7 for each context."""
     spread = variance + parameters.epsilon
-    slope = backend.rsqrt(
-        spread * parameters.priors[:, None] if parameters.prior_scaling else spread
-    )
-    if parameters.gamma is not None:
-        slope = slope * parameters.gamma
+    if parameters.prior_scaling:
+        spread = spread * parameters.priors[:, None]
+    # Not `rsqrt` times gamma: onnxruntime fuses that pair wrongly inside a branch.
+    slope = (1.0 if parameters.gamma is None else parameters.gamma) / backend.sqrt(spread)
     return Lines(slope, (0.0 if parameters.beta is None else parameters.beta) - mean * slope)
 
 

@@ -32,7 +32,7 @@ modes = pytest.mark.parametrize("mode", MODES[:1] if BACKEND == "torch" else MOD
 def test_passes_over_x(mode, shape, axis):
     def function(module, x, scale, shift):
         mean, variance, apply = module.position_moments(x, axis)
-        y = apply(scale * module.rsqrt(variance), shift - mean)
+        y = apply(scale / module.sqrt(variance), shift - mean)
         return ops.sum(ops.sin(module.scale_and_shift(y, shift, scale, axis)))
 
     assert_same(function, [normal(shape), normal((3, 2), 1), normal((3, 2), 2)], mode)
@@ -41,7 +41,9 @@ def test_passes_over_x(mode, shape, axis):
 @modes
 def test_pooling_by_id(mode):
     def function(module, rows):
-        sums = module.segment_sum(rows, to_tensors(ids(0, 3, 2, 0)), 3)
+        segments, pivots = to_tensors([ids(0, 3, 2, 0), normal((3, 2), 1)])
+        total, squares = module.pivoted_sums(rows, pivots, segments)
+        sums = module.segment_sum(rows, segments, 3) + total * squares / 10
         return ops.sum(ops.sin(module.gather(sums, to_tensors(ids(2, 0, 0, 1)))) * rows)
 
     assert_same(function, [normal((4, 2))], mode)

@@ -36,6 +36,11 @@ def segment_sum(rows: Tensor, ids: Tensor, size: int) -> Tensor:
     return jax.ops.segment_sum(rows, ids, size, mode="drop")
 
 
+def pivoted_sums(rows: Tensor, pivots: Tensor, ids: Tensor) -> tuple[Tensor, Tensor]:
+    distance = rows - pivots.at[ids].get(mode="clip", wrap_negative_indices=False)
+    return segment_sum(distance, ids, len(pivots)), segment_sum(distance**2, ids, len(pivots))
+
+
 def _mean(x: Tensor, axis: int) -> Tensor:
     # XLA sums in a tree, so this needs no correction. An axis at a time is twice as fast on a CPU.
     for position in reversed(position_axes(x, axis)):

@@ -40,6 +40,26 @@ def sum_over_replicas(values: Sequence[Tensor]) -> Sequence[Tensor]:
     return values
 
 
+def on_all_replicas(flag: Tensor) -> Tensor:
+    """Whether a scalar flag is set on every replica."""
+    return flag
+
+
+def surely_within(ids: Tensor, size: int) -> bool:
+    """True if a cheap look shows int32 ids from 0 to `size - 1`. False says nothing."""
+    return False
+
+
+def cast(x: Tensor, dtype: str) -> Tensor:
+    """The tensor `x` in another dtype."""
+    return ops.cast(x, dtype)
+
+
+def ones_like(x: Tensor) -> Tensor:
+    """Ones of the shape and dtype of `x`."""
+    return ops.ones_like(x)
+
+
 def snapshot(variable: Tensor, dtype: str) -> Tensor:
     """The variable's value now, which a later assignment does not reach."""
     return ops.cast(ops.convert_to_tensor(variable), dtype)
@@ -55,9 +75,9 @@ def all_true(flags: Tensor) -> Tensor:
     return ops.all(flags)
 
 
-def rsqrt(x: Tensor) -> Tensor:
-    """`1 / sqrt(x)`."""
-    return ops.rsqrt(x)
+def sqrt(x: Tensor) -> Tensor:
+    """The square root."""
+    return ops.sqrt(x)
 
 
 def stop_gradient(x: Tensor) -> Tensor:
@@ -78,6 +98,13 @@ def gather(table: Tensor, ids: Tensor) -> Tensor:
 def segment_sum(rows: Tensor, ids: Tensor, size: int) -> Tensor:
     """Sums the rows of a matrix by id, dropping those whose id is `size`."""
     return ops.segment_sum(rows, ids, size + 1)[:size]
+
+
+def pivoted_sums(rows: Tensor, pivots: Tensor, ids: Tensor) -> tuple[Tensor, Tensor]:
+    """`segment_sum` of each row's distance from its id's constant pivot, and of its square."""
+    size = pivots.shape[0]
+    distance = rows - gather(pivots, ops.minimum(ids, size - 1))
+    return segment_sum(distance, ids, size), segment_sum(distance * distance, ids, size)
 
 
 def position_moments(x: Tensor, axis: int) -> tuple[Tensor, Tensor, Apply]:

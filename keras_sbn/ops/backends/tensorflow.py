@@ -70,12 +70,48 @@ def sum_over_replicas(values: Sequence[Tensor]) -> Sequence[Tensor]:
     return replica.all_reduce(tf.distribute.ReduceOp.SUM, list(values))
 
 
+def on_all_replicas(flag: Tensor) -> Tensor:
+    if not tf.distribute.has_strategy():
+        return flag
+    return sum_over_replicas([tf.cast(~flag, "float32")])[0] <= 0
+
+
 def gather(table: Tensor, ids: Tensor) -> Tensor:
     return tf.gather(table, ids)
 
 
-def segment_sum(rows: Tensor, ids: Tensor, size: int) -> Tensor:
+def _gather_or_zero(table: Tensor, ids: Tensor) -> Tensor:
+    return tf.gather(tf.pad(table, [[0, 1], [0, 0]]), ids)
+
+
+def _pool(rows: Tensor, ids: Tensor, size: int) -> Tensor:
     return tf.math.unsorted_segment_sum(rows, ids, size + 1)[:size]
+
+
+def segment_sum(rows: Tensor, ids: Tensor, size: int) -> Tensor:
+    # The stock gradient makes two more passes, to drop negative ids.
+    @tf.custom_gradient
+    def pool(rows: Tensor) -> Any:
+        return _pool(rows, ids, size), lambda d_sums: _gather_or_zero(d_sums, ids)
+
+    return pool(rows)
+
+
+def pivoted_sums(rows: Tensor, pivots: Tensor, ids: Tensor) -> tuple[Tensor, Tensor]:
+    size = pivots.shape[0]
+
+    @tf.custom_gradient
+    def sums(rows: Tensor) -> Any:
+        def backward(d_total: Tensor, d_squares: Tensor) -> Tensor:
+            slope = 2 * d_squares
+            return rows * _gather_or_zero(slope, ids) + _gather_or_zero(
+                d_total - pivots * slope, ids
+            )
+
+        distance = rows - _gather_or_zero(pivots, ids)
+        return (_pool(distance, ids, size), _pool(tf.square(distance), ids, size)), backward
+
+    return sums(rows)
 
 
 def _mean(x: Tensor, axis: int) -> Tensor:
@@ -100,6 +136,8 @@ def position_moments(x: Tensor, axis: int) -> tuple[Tensor, Tensor, Apply]:
     @tf.custom_gradient
     def moments(x: Tensor) -> Any:
         def backward(d_mean: Tensor, d_variance: Tensor) -> Tensor:
+            # Forward mode comes here before there are outputs.
+            mean = outputs[0] if outputs else _mean(x, axis)
             slope = d_variance * (2 / size)
             return portable.scale_and_shift(x, slope, d_mean / size - mean * slope, axis)
 
@@ -116,5 +154,6 @@ def position_moments(x: Tensor, axis: int) -> tuple[Tensor, Tensor, Apply]:
 
         return portable.scale_and_shift(x, scale, shift, axis), backward
 
-    mean, variance = moments(x)
-    return mean, variance, partial(apply, x)
+    outputs: list[Tensor] = []
+    outputs.extend(moments(x))
+    return outputs[0], outputs[1], partial(apply, x)

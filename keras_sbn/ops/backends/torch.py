@@ -39,12 +39,27 @@ class _SumOverReplicas(torch.autograd.Function):
         return _SumOverReplicas.apply(gradient)
 
 
+def _is_alone(x: Tensor) -> bool:
+    return not (distributed.is_available() and distributed.is_initialized()) or x.is_meta
+
+
 def sum_over_replicas(values: Sequence[Tensor]) -> Sequence[Tensor]:
-    if not (distributed.is_available() and distributed.is_initialized()) or values[0].is_meta:
+    if _is_alone(values[0]):
         return values
     total = _SumOverReplicas.apply(torch.cat([value.flatten() for value in values]))
     parts = total.split([value.numel() for value in values])
     return [part.view_as(value) for part, value in zip(parts, values, strict=True)]
+
+
+def on_all_replicas(flag: Tensor) -> Tensor:
+    return flag if _is_alone(flag) else sum_over_replicas([(~flag).float()])[0] <= 0
+
+
+def surely_within(ids: Tensor, size: int) -> bool:
+    if ids.dtype != torch.int32 or not is_concrete(ids) or not ids.numel():
+        return False
+    low, high = ids.aminmax()
+    return low.item() >= 0 and high.item() < size
 
 
 def snapshot(variable: Tensor, dtype: str) -> Tensor:
@@ -57,8 +72,13 @@ def snapshot(variable: Tensor, dtype: str) -> Tensor:
 # Eager torch pays for Keras's dispatch at every step, which costs more than these small ops do.
 where = torch.where
 all_true = torch.all
-rsqrt = torch.rsqrt
+sqrt = torch.sqrt
 stop_gradient = torch.detach
+ones_like = torch.ones_like
+
+
+def cast(x: Tensor, dtype: str) -> Tensor:
+    return x.to(getattr(torch, dtype))
 
 
 def finite_rows(x: Tensor) -> Tensor:
@@ -71,7 +91,33 @@ def gather(table: Tensor, ids: Tensor) -> Tensor:
 
 def segment_sum(rows: Tensor, ids: Tensor, size: int) -> Tensor:
     index = ids.long()[:, None].expand_as(rows)
-    return rows.new_zeros(size + 1, rows.shape[1]).scatter_add(0, index, rows)[:size]
+    return rows.new_zeros(size + 1, rows.shape[1]).scatter_add_(0, index, rows)[:size]
+
+
+def _gather_or_zero(table: Tensor, ids: Tensor) -> Tensor:
+    return torch.constant_pad_nd(table, (0, 0, 0, 1)).index_select(0, ids)
+
+
+class _PivotedSums(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, pivots: Tensor, ids: Tensor) -> Tensor:
+        ctx.save_for_backward(rows, pivots, ids)
+        distance = _gather_or_zero(pivots, ids)
+        torch.sub(rows, distance, out=distance)
+        total = segment_sum(distance, ids, len(pivots))
+        return total, segment_sum(distance.square_(), ids, len(pivots))
+
+    @staticmethod
+    def backward(ctx: Any, d_total: Tensor, d_squares: Tensor) -> Tensor:
+        rows, pivots, ids = ctx.saved_tensors
+        shift = _gather_or_zero(torch.addcmul(d_total, pivots, d_squares, value=-2), ids)
+        add = shift.addcmul_ if _is_final(shift) else shift.addcmul
+        return add(rows, _gather_or_zero(d_squares, ids), value=2), None, None
+
+
+def pivoted_sums(rows: Tensor, pivots: Tensor, ids: Tensor) -> tuple[Tensor, Tensor]:
+    run = _PivotedSums.apply if _is_plain(rows) else portable.pivoted_sums
+    return run(rows, pivots, ids)
 
 
 def _spread(values: Tensor, positions: tuple[int, ...]) -> Tensor:
@@ -163,4 +209,6 @@ def position_moments(x: Tensor, axis: int) -> tuple[Tensor, Tensor, Apply]:
 
 def scale_and_shift(x: Tensor, scale: Tensor, shift: Tensor, axis: int) -> Tensor:
     positions = position_axes(x, axis)
-    return torch.addcmul(_spread(shift, positions), x, _spread(scale, positions))
+    scale, shift = _spread(scale, positions), _spread(shift, positions)
+    # `addcmul` saves a pass forward, and costs two more backward.
+    return x * scale + shift if scale.requires_grad else torch.addcmul(shift, x, scale)

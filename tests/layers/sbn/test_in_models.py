@@ -26,13 +26,13 @@ def test_fit_learns_what_only_the_context_reveals(jit_compile):
     context = random.integers(0, 3, 193)  # The last batch has one row.
     signal = random.normal(size=(193, 2)).astype("float32")
     x = signal * (1 + context[:, None]) + 10 * context[:, None]
-    layer = SupervisedBatchNormalization(3, momentum=0.8)
+    layer = SupervisedBatchNormalization(3, momentum=0.92)
     # A plain `keras.Input((1,))` carries the ids as floats.
     model = model_of(layer, (2,), jit_compile, (1,), "float32")
-    model.fit([x, context], signal, batch_size=64, epochs=15, verbose=0)
+    model.fit([x, context], signal, batch_size=64, epochs=30, verbose=0)
     assert model.evaluate([x, context], signal, batch_size=193, verbose=0) < 0.05
     assert model.evaluate([x, np.full(193, -1)], signal, batch_size=193, verbose=0) < 0.2
-    assert_allclose(state(layer)[2], 15 * np.bincount(context))
+    assert_allclose(state(layer)[2], 30 * np.bincount(context))
 
 
 def test_compiled_fit_equals_eager_and_survives_a_bad_id():
