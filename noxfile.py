@@ -1,0 +1,74 @@
+"""Every check: `nox` runs them all, and `nox -s "tests(jax)" -- -k mask` a part."""
+
+import os
+import shutil
+from pathlib import Path
+
+import nox
+
+nox.options.reuse_venv = "yes"
+
+ROOT = Path(__file__).parent
+# Each backend is tested without the other two, so that a stray import fails.
+BACKENDS = {
+    "jax": [".[jax]", "jax2onnx"],
+    "tensorflow": [".[tensorflow,datasets]", "tf2onnx", "ai-edge-litert"],
+    "torch": [".[torch]", "torch==2.13.0", "onnxscript"],
+}
+TEST_TOOLS = [".[onnx,plot,serve]", "pytest", "pytest-xdist", "httpx", "pillow"]
+
+
+def install(session: nox.Session, *packages: str) -> None:
+    # Compiling just the modules that get imported saves minutes.
+    session.env["PYTHONDONTWRITEBYTECODE"] = None
+    session.install("--no-compile", *packages)
+
+
+@nox.session
+def lint(session: nox.Session) -> None:
+    """ruff on all code, and mypy on the source."""
+    install(session, ".[plot,serve]", "ruff", "mypy", "nox")
+    session.run("ruff", "check")
+    session.run("ruff", "format", "--check")
+    session.run("mypy")
+
+
+@nox.session
+@nox.parametrize("backend", list(BACKENDS), ids=list(BACKENDS))
+def tests(session: nox.Session, backend: str) -> None:
+    """The tests on one backend."""
+    install(session, *BACKENDS[backend], *TEST_TOOLS)
+    # Workers would compete for a GPU's memory: pass `-- -n 0` there.
+    workers = ["-n", str(min(os.cpu_count() or 1, 4)), "--dist", "loadfile"]
+    session.run(
+        *("pytest", "-q", "-m", "not several_backends", *workers, *session.posargs),
+        env={"KERAS_BACKEND": backend, "OMP_NUM_THREADS": "1"},
+    )
+
+
+@nox.session
+def interop(session: nox.Session) -> None:
+    """Installs from a wheel and from git, then runs the tests that need two frameworks."""
+    scratch = Path(session.create_tmp()).resolve()
+    shutil.rmtree(scratch / "dist", ignore_errors=True)
+    session.run("pip", "wheel", "--quiet", "--no-deps", "--wheel-dir", str(scratch / "dist"), ".")
+    (wheel,) = (scratch / "dist").glob("*.whl")
+    sources = [str(wheel)] + [f"git+{ROOT.resolve().as_uri()}"] * (ROOT / ".git").exists()
+    install(session, f"{wheel}[jax]")
+    session.env["KERAS_BACKEND"] = "jax"
+    typed = (
+        "import keras_sbn, importlib.resources as r; (r.files(keras_sbn) / 'py.typed').read_text()"
+    )
+    for source in sources:
+        install(session, "--force-reinstall", "--no-deps", source)
+        with session.chdir(scratch):
+            session.run("python", "-c", typed)
+    install(session, ".[tensorflow]", *TEST_TOOLS)
+    session.run("pytest", "-q", "-m", "several_backends", *session.posargs)
+
+
+@nox.session(default=False)
+def benchmark(session: nox.Session) -> None:
+    """The table of docs/performance.md."""
+    install(session, ".[jax,tensorflow,torch]", "torch==2.13.0")
+    session.run("python", "-m", "benchmarks", *session.posargs)
