@@ -77,8 +77,10 @@ def scaling(mode: str, seconds: float) -> Iterator[Row]:
     x, upstream = noise(IMAGES), noise(IMAGES)
     few, many = (sbn_step(x, upstream, mode, size=size) for size in (2, 1000))
     yield "K=1,000 over K=2", ratio(many, few, seconds)
-    large = sbn_step(ops.repeat(x, 10, 0), ops.repeat(upstream, 10, 0), mode)
-    yield "Ten times the batch: time", ratio(large, sbn_step(x, upstream, mode), 0)
+    large = ops.repeat(x, 10, 0), ops.repeat(upstream, 10, 0)
+    yield "Ten times the batch: time", ratio(sbn_step(*large, mode), sbn_step(x, upstream, mode), 0)
+    copies = (layer_step(baselines.Copy(), *pair, mode) for pair in (large, (x, upstream)))
+    yield "Ten times the batch: time of a copy", ratio(next(copies), next(copies), 0)
 
 
 def whole_steps(mode: str, seconds: float) -> Iterator[Row]:

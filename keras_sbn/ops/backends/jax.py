@@ -42,10 +42,13 @@ def pivoted_sums(rows: Tensor, pivots: Tensor, ids: Tensor) -> tuple[Tensor, Ten
 
 
 def _mean(x: Tensor, axis: int) -> Tensor:
-    # XLA sums in a tree, so this needs no correction. An axis at a time is twice as fast on a CPU.
+    # XLA sums in a tree, so this needs no correction. An axis at a time is twice as fast on a
+    # CPU, and the change of sign stops XLA from merging the sums again.
+    divisor = 1
     for position in reversed(position_axes(x, axis)):
-        x = x.mean(position)
-    return x
+        divisor *= -x.shape[position]
+        x = -x.sum(position)
+    return x / divisor
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(1,))
@@ -68,10 +71,9 @@ def position_moments(x: Tensor, axis: int) -> tuple[Tensor, Tensor, Apply]:
     *outer, _ = position_axes(x, axis)
 
     def widen(values: Tensor) -> Tensor:
-        # A broadcast in two steps makes the backward pass sum in two. The exact factors between
-        # them stop XLA from merging the sums again.
+        # A broadcast in two steps makes the backward pass sum in two, as `_mean` does.
         values = spread(values, x, axis)
         shape = [x.shape[i] if i in outer else size for i, size in enumerate(values.shape)]
-        return jax.numpy.broadcast_to(values * 2, shape) * 0.5
+        return -jax.numpy.broadcast_to(-values, shape)
 
     return *_moments(x, axis), lambda scale, shift: x * widen(scale) + widen(shift)
