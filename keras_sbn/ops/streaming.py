@@ -6,6 +6,7 @@ waits for the other processes, whose shards may have another length.
 
 import contextlib
 import itertools
+import numbers
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -154,7 +155,11 @@ def _to_host(x: Any) -> np.ndarray:
         return x.toarray()
     if type(x).__name__ == "PerReplica":  # a distributed tf.data.Dataset
         return np.concatenate(x.values)
-    return np.asarray(x)
+    x = np.asarray(x)
+    # A table whose columns mix numbers and booleans arrives as objects.
+    if x.dtype == object and all(isinstance(item, numbers.Real | np.bool_) for item in x.flat):
+        return x.astype("float64")
+    return x
 
 
 def _to_tensor(x: np.ndarray) -> Any:

@@ -84,3 +84,11 @@ def test_bad_data(data, error, message):
     data = data()
     with pytest.raises(error, match=message):
         list(batches(data))
+
+
+def test_a_table_of_numbers_and_booleans_becomes_numbers():
+    pandas = pytest.importorskip("pandas")
+    table = pandas.get_dummies(pandas.DataFrame({"age": [30.5, 41], "site": ["a", "b"]}))
+    (batch,) = batches(table)
+    assert batch.dtype.kind == "f"
+    assert batch.tolist() == [[30.5, 1, 0], [41, 0, 1]]
