@@ -13,7 +13,8 @@ from keras_sbn.surgery.calibration import Source, calibrate
 from keras_sbn.surgery.copying import assign, custom_objects
 from keras_sbn.surgery.finding import describe, find_layers
 from keras_sbn.surgery.graph import Graph, Step, without_inputs
-from keras_sbn.surgery.inlining import Entry, context_of, inline
+from keras_sbn.surgery.id_inputs import find_id_inputs
+from keras_sbn.surgery.inlining import inline
 from keras_sbn.surgery.rewriter import Rewriter
 
 SBN = SupervisedBatchNormalization
@@ -58,12 +59,7 @@ def add_context(
 
 def _find_id_input(graph: Graph, model: keras.Model) -> tuple[KerasTensor, list[SBN]]:
     """The one input that holds ids, and the layers that read it."""
-    readers = {}
-    for x in tree.flatten(graph.inputs):
-        if x.shape[1:] in [(), (1,)]:
-            layers, others = _readers(graph, x)
-            if layers:
-                readers[x.name] = x, layers, others
+    readers = {found.ids.name: found for found in find_id_inputs(graph)}
     if len(readers) != 1 or len(tree.flatten(graph.inputs)) == 1:
         raise ValueError(
             "Argument `model` must have, beside its data, exactly one id input, of shape (N,) or "
@@ -82,31 +78,6 @@ def _find_id_input(graph: Graph, model: keras.Model) -> tuple[KerasTensor, list[
             f"Received: { {layer.name: layer.num_contexts for layer in layers} }"
         )
     return ids, layers
-
-
-def _readers(graph: Graph, ids: KerasTensor) -> tuple[list[SBN], list[Any]]:
-    """The layers that take `ids` as their context, and the operations that use them otherwise."""
-    carriers = {id(ids)}
-    layers: dict[SBN, None] = {}
-    others = []
-    for step in graph.steps:
-        if not any(id(x) in carriers for x in step.inputs):
-            continue
-        if _keeps_ids(step.operation):
-            carriers.update(map(id, step.outputs))
-        elif isinstance(step.operation, SBN) and id(context_of(step)) in carriers:
-            layers[step.operation] = None
-        else:
-            others.append(step.operation)
-    return list(layers), others
-
-
-def _keeps_ids(operation: Any) -> bool:
-    if isinstance(operation, keras.layers.Layer):
-        reshaping = (keras.layers.Identity, keras.layers.Flatten, keras.layers.Reshape)
-        return isinstance(operation, (Entry, *reshaping))
-    # The classes behind `keras.ops` are not public.
-    return type(operation).__name__ in ("Cast", "ExpandDims", "Reshape", "Squeeze")
 
 
 def _widened(old: SBN) -> SBN:

@@ -21,7 +21,7 @@ from keras_sbn.surgery.copying import assign, unbuilt_copy
 from keras_sbn.surgery.graph import Graph
 from keras_sbn.surgery.inlining import context_of
 from keras_sbn.surgery.population import Population
-from keras_sbn.surgery.probe import Probe
+from keras_sbn.surgery.probe import Probe, checked_inputs
 
 SBN = SupervisedBatchNormalization
 
@@ -55,14 +55,15 @@ class Source:
                     f"Argument `{name}` must be a positive integer. Received: {name}={value!r}"
                 )
 
-    def stream(self, probe: Probe) -> Iterator[Any]:
-        """The probe's output for each batch."""
-        for inputs in streaming.batches(
+    def stream(self, graph: Graph, probe: Probe) -> Iterator[Any]:
+        """The output of a probe of `graph` for each batch."""
+        batches = streaming.batches(
             streaming.without_targets(self.data, probe),
             batch_size=self.batch_size,
             max_samples=self.max_samples,
             argument=self.argument,
-        ):
+        )
+        for inputs in checked_inputs(graph, batches, self.argument):
             yield tree.map_structure(
                 lambda x: None if x is None else ops.convert_to_numpy(x),
                 streaming.infer(probe, inputs),
@@ -70,8 +71,8 @@ class Source:
 
 
 def check_source(graph: Graph, source: Source) -> None:
-    """Raises unless the first batch of `source` fits the inputs of `graph`."""
-    next(source.stream(Probe(graph, [], {})))
+    """Raises unless the first batch of `source` fits the inputs of `graph`, ids included."""
+    next(source.stream(graph, Probe(graph, [], {})))
 
 
 def calibrate(graph: Graph, layers: Sequence[SBN], source: Source, verbose: int) -> None:
@@ -82,13 +83,13 @@ def calibrate(graph: Graph, layers: Sequence[SBN], source: Source, verbose: int)
     progress = keras.utils.Progbar(len(layers), verbose=verbose, unit_name="layer")
     for stage, feeds_itself in _stages(graph, layers):
         calls = [s for s in graph.steps if s.operation in stage and context_of(s) is not None]
-        probe = Probe(graph, calls, staged)
         order = [call.operation for call in calls]
-        measured = _measure(probe, order, source)
+        measure = partial(_measure, graph, Probe(graph, calls, staged), order, source)
+        measured = measure()
         for layer in stage:
             _store(staged[layer], measured[layer])
         if feeds_itself:
-            _settle(partial(_measure, probe, order, source), {x: staged[x] for x in stage})
+            _settle(measure, {x: staged[x] for x in stage})
         populations |= measured
         progress.update(len(populations))
 
@@ -129,9 +130,9 @@ def _stages(graph: Graph, layers: Sequence[SBN]) -> Iterator[tuple[list[SBN], bo
             del upstream[layer]
 
 
-def _measure(probe: Probe, order: list[SBN], source: Source) -> dict[SBN, Population]:
+def _measure(graph: Graph, probe: Probe, order: list[SBN], source: Source) -> dict[SBN, Population]:
     populations = {layer: Population(layer) for layer in order}
-    for outputs in source.stream(probe):
+    for outputs in source.stream(graph, probe):
         for layer, (count, mean, variance, context) in zip(order, outputs, strict=True):
             if context is not None:
                 populations[layer].add(count, mean, variance, context)

@@ -7,6 +7,14 @@ from keras_sbn.layers.supervised_batch_normalization import SupervisedBatchNorma
 from keras_sbn.ops.contexts import MEMBERSHIP_TOLERANCE, UNKNOWN
 
 
+def check_ids(name: str, num_contexts: int, ids: np.ndarray) -> None:
+    """Raises unless every one of `ids` is a context of the layer `name`, or unknown."""
+    # Python compares exactly, whatever the dtype.
+    for value in ids.ravel().tolist():
+        if not isinstance(value, int | float) or not UNKNOWN <= value < num_contexts or value % 1:
+            raise ValueError(f"{context_rule(name, num_contexts, soft=False)} Received: {value!r}")
+
+
 class Population:
     """Merges per-sample moments in float64, by the pairwise update of Chan, Golub and LeVeque."""
 
@@ -27,7 +35,7 @@ class Population:
         self, count: np.ndarray, mean: np.ndarray, variance: np.ndarray, context: np.ndarray
     ) -> None:
         """Takes each row's number of values (N, 1), its moments (N, C), and its context."""
-        memberships = self._memberships(np.asarray(context, "float64"), len(mean))
+        memberships = self._memberships(context, len(mean))
         finite = np.isfinite(mean).all(axis=1) & np.isfinite(variance).all(axis=1)
         self.rows_not_finite += int((~finite & memberships.any(axis=1)).sum())
         memberships[~finite | (count[:, 0] == 0)] = 0
@@ -49,18 +57,16 @@ class Population:
         num_contexts = len(self.rows)
         if context.shape in [(rows,), (rows, 1)]:
             ids = context.reshape(rows)
-            bad = ~np.isin(ids, np.arange(UNKNOWN, num_contexts))
-            if bad.any():
-                rule = context_rule(self._name, num_contexts, soft=False)
-                raise ValueError(f"{rule} Received: {ids[bad][0]:g}")
+            check_ids(self._name, num_contexts, ids)
             return (ids[:, None] == np.arange(num_contexts)).astype("float64")
         if context.shape != (rows, num_contexts):
             raise ValueError(
                 f"Layer '{self._name}' takes a context of shape ({rows},), ({rows}, 1) or "
                 f"({rows}, {num_contexts}) for {rows} rows. Received: shape {context.shape}"
             )
+        context = context.astype("float64")
         good = (context >= 0).all(axis=1) & (abs(context.sum(axis=1) - 1) <= MEMBERSHIP_TOLERANCE)
         if not good.all():
             rule = context_rule(self._name, num_contexts, soft=True)
             raise ValueError(f"{rule} Received: {context[~good][0]}")
-        return context.copy()
+        return context

@@ -1,9 +1,10 @@
 """A model that runs as far as some SBN layers and reports what they are fed."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import keras
+import numpy as np
 from keras import KerasTensor, tree
 from keras.layers import Layer
 
@@ -11,7 +12,9 @@ from keras_sbn.layers.context_checks import align_mask
 from keras_sbn.ops import Tensor
 from keras_sbn.ops.moments import sample_moments
 from keras_sbn.surgery.graph import Graph, Step, match, needed, replay
-from keras_sbn.surgery.inlining import Entry, origin
+from keras_sbn.surgery.id_inputs import find_id_inputs
+from keras_sbn.surgery.inlining import Entry
+from keras_sbn.surgery.population import check_ids
 
 
 class _Moments(Layer):
@@ -34,14 +37,17 @@ class Probe(keras.Model):
     """Outputs `[count, mean, variance, context]` for each of `calls`, steps of a flat `graph`.
 
     It runs the model's own layers, or their `stand_ins`, and adds nothing to their graphs.
+    It is called on what `checked_inputs` yields.
     """
 
     def __init__(self, graph: Graph, calls: Sequence[Step], stand_ins: dict[Layer, Layer]) -> None:
         super().__init__(autocast=False, name="probe")
         inputs = tree.flatten(graph.inputs)
-        # The inputs before their cast, which would turn a fractional id into a whole one.
-        raw = {id(x): KerasTensor(x.shape) for x in inputs}
-        steps = [Step(Entry(x.dtype, len(x.shape)), (raw[id(x)],), {}, [x]) for x in inputs]
+        raw = [KerasTensor(x.shape) for x in inputs]
+        steps = [
+            Step(Entry(x.dtype, len(x.shape)), (given,), {}, [x])
+            for x, given in zip(inputs, raw, strict=True)
+        ]
         steps += graph.steps
         outputs = []
         for call in calls:
@@ -50,15 +56,11 @@ class Probe(keras.Model):
             mask = tree.flatten(options.get("mask"))[0]
             measure = _Moments(call.operation.axis, call.operation.name)
             steps.append(Step(measure, (x,), {"mask": mask}, moments))
-            outputs.append([*moments, raw.get(id(origin(graph, context)), context)])
+            outputs.append([*moments, context])
         steps = [_for_inference(step, stand_ins) for step in needed(steps, outputs)[0]]
 
-        def run(given: Any) -> Any:
-            values = _check_inputs(graph, given)
-            return replay(steps, list(raw.values()), values, outputs)
-
         # A closure, because Keras would wrap and track these structures as attributes.
-        self._run = run
+        self._run = lambda values: replay(steps, raw, values, outputs)
         self._tracked = [step.operation for step in steps if isinstance(step.operation, Layer)]
         self.inputs = tuple(inputs)
         self.built = True
@@ -77,8 +79,22 @@ def _for_inference(step: Step, stand_ins: dict[Layer, Layer]) -> Step:
     return Step(stand_ins.get(step.operation, step.operation), args, kwargs, step.outputs)
 
 
-def _check_inputs(graph: Graph, given: Any) -> list[Tensor | None]:
-    """Orders a batch like the graph's flat inputs, and checks it against them."""
+def checked_inputs(
+    graph: Graph, batches: Iterable[Any], argument: str
+) -> Iterator[list[np.ndarray | None]]:
+    """Orders each batch of host arrays like the graph's flat inputs, and checks it against them."""
+    readers = {id(found.ids): found.layers for found in find_id_inputs(graph)}
+    for given in batches:
+        values = _check_shapes(graph, given, argument)
+        # As a tensor, a huge or fractional id may be cast to a valid one.
+        for x, value in zip(tree.flatten(graph.inputs), values, strict=True):
+            if id(x) in readers and value is not None:
+                strictest = min(readers[id(x)], key=lambda layer: layer.num_contexts)
+                check_ids(strictest.name, strictest.num_contexts, value)
+        yield values
+
+
+def _check_shapes(graph: Graph, given: Any, argument: str) -> list[np.ndarray | None]:
     flat, values = tree.flatten(graph.inputs), match(graph.inputs, given)
     as_many = isinstance(given, dict) or len(tree.flatten(given)) == len(flat)
     if not as_many or not all(
@@ -88,12 +104,13 @@ def _check_inputs(graph: Graph, given: Any) -> list[Tensor | None]:
         expected = {x.name: (None, *x.shape[1:]) for x in flat}
         received = tree.map_structure(lambda x: None if x is None else str(tuple(x.shape)), given)
         raise ValueError(
-            f"The data must hold the inputs {expected}. Received: a batch of shapes {received}"
+            f"Argument `{argument}` must hold the inputs {expected}. "
+            f"Received: a batch of shapes {received}"
         )
     return values
 
 
-def _fits(x: KerasTensor, value: Tensor) -> bool:
+def _fits(x: KerasTensor, value: np.ndarray) -> bool:
     expected, shape = tuple(x.shape[1:]), tuple(value.shape[1:])
     return any(
         len(a) == len(b) and all(m in (None, n) for m, n in zip(a, b, strict=True))

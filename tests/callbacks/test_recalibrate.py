@@ -55,4 +55,6 @@ def test_mistakes_are_reported_before_training():
     weights = model.get_weights()
     with pytest.raises(ValueError, match="must hold the inputs"):
         model.fit(DATA, Y, callbacks=[Recalibrate(X)], verbose=0)
+    with pytest.raises(ValueError, match="0 to 2"):
+        model.fit(DATA, Y, callbacks=[Recalibrate([X, IDS + 1])], verbose=0)
     assert_weights_equal(model, weights)

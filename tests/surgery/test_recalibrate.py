@@ -83,6 +83,8 @@ def native_dataset():
         lambda: {"context": IDS, "x": X},
         lambda: (X, IDS[:, None].astype("float64")),
         lambda: ([X, IDS], np.zeros(12)),
+        lambda: [X.astype(object), IDS.astype(object)],
+        lambda: {"context": IDS, "x": X, "file": IDS.astype(str)},
     ],
 )
 def test_forms_of_data(make):
@@ -207,7 +209,7 @@ def test_an_interruption_while_writing_keeps_the_old_statistics(monkeypatch):
     assert_weights_equal(model, weights)
 
 
-@pytest.mark.parametrize("bad", [3, -2, 1.5, np.nan])
+@pytest.mark.parametrize("bad", [3, -2, 1.5, np.nan, 2**32 + 1, 1 + 1e-9, "north", None])
 def test_a_bad_id_is_an_error_even_behind_an_integer_input(bad):
     model = convert(chain(bn_mlp()), 3)
     weights = model.get_weights()
@@ -217,15 +219,25 @@ def test_a_bad_id_is_an_error_even_behind_an_integer_input(bad):
     assert_weights_equal(model, weights)
 
 
+@pytest.mark.parametrize("bad", [1.5, 2**32 + 1])
+def test_a_bad_id_is_an_error_behind_a_reshape_and_a_cast(bad):
+    x, context = keras.Input((4,)), keras.Input((1,), dtype="int32")
+    ids = keras.ops.cast(layers.Flatten()(context), "float32")
+    model = keras.Model([x, context], SBN(3)([x, ids]))
+    with pytest.raises(ValueError, match=f"0 to 2.*Received: {bad}$"):
+        recalibrate(model, [X, np.array([*IDS[:-1].tolist(), bad])], verbose=0)
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
         ({"data": iter([[X, IDS]])}, "`data` is read once for each layer"),
-        ({"data": X}, "must hold the inputs.*context"),
+        ({"data": X}, "`data` must hold the inputs.*context"),
         ({"data": {"x": X}}, "must hold the inputs.*context"),
         ({"data": [IDS, X]}, "must hold the inputs"),
         ({"data": [X[:0], IDS[:0]]}, "at least one row"),
         ({"data": [X, IDS * 0 - 1]}, "must hold a row of a known context"),
+        ({"data": [X, np.array([0] * 11 + [None])]}, "Received: None"),
         ({"max_samples": 0}, "max_samples=0"),
         ({"batch_size": 2.5}, "batch_size=2.5"),
     ],
