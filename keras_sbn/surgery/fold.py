@@ -21,6 +21,7 @@ from keras_sbn.surgery.finding import (
     sublayers,
 )
 from keras_sbn.surgery.graph import Step, needed
+from keras_sbn.surgery.id_inputs import find_id_inputs, find_readers
 from keras_sbn.surgery.inlining import context_of, inline, origin
 from keras_sbn.surgery.rewriter import Draft, Rewriter
 
@@ -52,8 +53,10 @@ def fold(model: keras.Model, context: int | None = None) -> keras.Model:
     sources = {
         id(origin(graph, context_of(step))) for step in graph.steps if step.operation in norms
     }
+    sources.update(id(readers.ids) for readers in find_id_inputs(graph))
     for step in graph.steps:
-        if isinstance(step.operation, KMeansAssignment) and id(step.outputs[0]) in sources:
+        is_assignment = isinstance(step.operation, KMeansAssignment)
+        if is_assignment and find_readers(graph, step.outputs[0]).layers:
             replacements[step.operation] = _constant(k, (), "int32")
     rewriter = Rewriter(replacements)
     draft = rewriter.edit(model)
@@ -133,12 +136,18 @@ def _seed_norm(old: SBN, new: layers.BatchNormalization, context: int) -> None:
     if new.scale:
         gamma = row(old.gamma) if old.scale else np.ones(new.gamma.shape)
         assign(new.gamma, gamma * _prior_factor(old, context))
+    for source, target in ((old.gamma, new.gamma), (old.beta, new.beta)):
+        if source is not None:
+            target.trainable = source.trainable
 
 
 def _seed_convolution(old: WSConv2D, new: layers.Conv2D) -> None:
     assign(new.kernel, ops.convert_to_numpy(old.standardized_kernel()))
+    if not old.lora_enabled:
+        new.kernel.trainable = old.kernel.trainable
     if new.use_bias:
         assign(new.bias, old.bias.numpy())
+        new.bias.trainable = old.bias.trainable
 
 
 def _stock_positions(old: PositionEmbedding) -> Callable[[KerasTensor], KerasTensor]:

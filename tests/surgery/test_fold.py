@@ -80,6 +80,27 @@ def test_other_readers_of_the_context_get_a_constant(shape, dtype, value, tmp_pa
     assert_close(run(reloaded(fold(model, 2), tmp_path), X), expected)
 
 
+@pytest.mark.parametrize("by_kmeans", [False, True])
+def test_other_readers_get_a_constant_when_the_sbn_reads_reshaped_ids(by_kmeans):
+    x = keras.Input((4,))
+    ids = KMeansAssignment(3)(x) if by_kmeans else keras.Input((), dtype="int32")
+    norm, table = SBN(3), layers.Embedding(3, 4)
+    y = norm([x, keras.ops.expand_dims(ids, 1)]) + table(ids)
+    model = scramble(keras.Model(x if by_kmeans else [x, ids], y))
+    expected = run(norm, [X, np.full(12, 2, "int32")]) + table.get_weights()[0][2]
+    assert_close(run(fold(model, 2), X), expected)
+
+
+def test_single_frozen_weights_stay_frozen():
+    model = sbn_mlp(depth=1)
+    model.get_layer("norm0").gamma.trainable = False
+    assert [w.name for w in fold(model, 0).trainable_weights] == ["kernel", "bias", "beta"]
+    convolution = WSConv2D(2, 2)
+    model = chain(convolution, shape=(2, 2, 2))
+    convolution.kernel.trainable = False
+    assert [w.name for w in fold(model).trainable_weights] == ["bias"]
+
+
 def test_a_learned_gate_goes_with_its_input():
     x, hint = keras.Input((4,), name="x"), keras.Input((4,), name="hint")
     norm = SBN(3)
