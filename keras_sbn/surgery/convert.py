@@ -145,7 +145,7 @@ def _prepare_assignment(
                 f"Argument `assignment` must have num_contexts={num_contexts}, as the model will. "
                 f"Received: {describe(part)} with num_contexts={part.num_contexts}"
             )
-    if is_graph(assignment) and set(map(id, assignment.weights)) & set(map(id, model.weights)):
+    if is_graph(assignment) and _share_weights(assignment, model):
         # It reads features of `model`: copy those too, or training the result would change them.
         assignment = Rewriter({}).rewrite(assignment)
 
@@ -157,6 +157,12 @@ def _prepare_assignment(
                 "Argument `assignment` must give ids of shape (N,) or (N, 1), or memberships of "
                 f"shape (N, {num_contexts}). It gave: {context}"
             )
-        return context
+        # Which layers a function calls shows only now.
+        called = keras.Model(inputs, context, name="assignment")
+        return Rewriter({}).rewrite(called)(inputs) if _share_weights(called, model) else context
 
     return assign_contexts
+
+
+def _share_weights(first: keras.Model, second: keras.Model) -> bool:
+    return not set(map(id, first.weights)).isdisjoint(map(id, second.weights))

@@ -66,6 +66,8 @@ ASSIGNMENTS = {
     "function": lambda model: lambda x: KMeansAssignment(3)(x[:, :2]),
     "tensor": lambda model: KMeansAssignment(3)(model.input),
     "features of the model": lambda model: KMeansAssignment(3)(model.get_layer("dense").output),
+    "function that calls the model": lambda model: lambda x: KMeansAssignment(3)(model(x)),
+    "function that calls a layer": lambda model: lambda x: KMeansAssignment(3)(model.layers[1](x)),
 }
 
 
