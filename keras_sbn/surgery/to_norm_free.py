@@ -79,6 +79,8 @@ def to_norm_free(model: keras.Model, **conv_args: Any) -> keras.Model:
             if weight.name in sources:
                 assign(weight, sources[weight.name].numpy())
                 weight.trainable = sources[weight.name].trainable
+        if "trainable" in conv_args:
+            new.trainable = conv_args["trainable"]
 
     if bare := _left_bare(model):
         warnings.warn(

@@ -84,3 +84,10 @@ def test_errors():
         to_norm_free(model, filters=8)
     with pytest.raises(ValueError, match="gamma=-1"):
         to_norm_free(model, gamma=-1)
+
+
+@pytest.mark.parametrize("trainable", [False, True])
+def test_the_argument_trainable_overrides_the_convolutions(trainable):
+    model = chain(layers.Conv2D(2, 2, trainable=not trainable), shape=(2, 2, 2))
+    result = to_norm_free(model, trainable=trainable)
+    assert [weight.trainable for weight in result.weights] == [trainable] * 3
