@@ -6,6 +6,7 @@ import unicodedata
 import warnings
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from itertools import takewhile
 from pathlib import Path
 from typing import NamedTuple
 
@@ -41,6 +42,18 @@ def find_images(folder: Path, test_fraction: float) -> list[ImageFile]:
     places = {path: _place(path, folder) for path in paths if path.suffix.lower() in _SUFFIXES}
     if not places:
         raise ValueError(f"{folder} holds no images: no file ends in one of {sorted(_SUFFIXES)}.")
+
+    # Competitions ship `test/image` beside `train/class/image`; "test" is no class there.
+    split_parents = {_above_split(path, folder) for path, (_, split) in places.items() if split}
+    unlabelled = [
+        path
+        for path, (_, split) in places.items()
+        if not split and path.parent.name.lower() in _SPLIT_FOLDERS
+        if path.parent.parent in split_parents
+    ]
+    _warn_of(unlabelled, "directly in a train, validation or test folder, and so have no class")
+    for path in unlabelled:
+        del places[path]
 
     # Most images show the layout; the others are strays, such as a preview or thumbnails.
     depths = Counter(len(names) for names, _ in places.values())
@@ -88,6 +101,12 @@ def _place(path: Path, folder: Path) -> tuple[list[str], str | None]:
         if name.lower() in _SPLIT_FOLDERS:
             return names[:position] + names[position + 1 :], _SPLIT_FOLDERS[name.lower()]
     return names, None
+
+
+def _above_split(path: Path, folder: Path) -> Path:
+    """The folder that holds the split folder in which `path` lies."""
+    parts = path.relative_to(folder).parts
+    return folder.joinpath(*takewhile(lambda name: name.lower() not in _SPLIT_FOLDERS, parts))
 
 
 def _settle_splits(files: list[ImageFile], test_fraction: float) -> list[ImageFile]:

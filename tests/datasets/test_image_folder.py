@@ -250,3 +250,14 @@ def test_without_pillow_the_error_names_the_extra(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "PIL.Image", None)
     with pytest.raises(ImportError, match="`datasets` extra"):
         load_images(tmp_path)
+
+
+@pytest.mark.parametrize("context", ["", "lab/"])
+def test_unlabelled_test_images_do_not_become_a_class(tmp_path, context):
+    counts = {"train/cat": 5, "train/dog": 5, "test": 12}
+    fill(tmp_path, {context + folder: count for folder, count in counts.items()})
+    with pytest.warns(UserWarning, match="Skipped 12 image.*no class"):
+        data = load_images(tmp_path)
+    assert data.class_names == ("cat", "dog")
+    assert sorted(levels(data.x_train) + levels(data.x_test)) == list(range(10))
+    assert len(data.x_test) == 2
