@@ -4,22 +4,22 @@ The paper leaves open what happens to absent, rare and unseen contexts; the docs
 """
 
 import math
-import numbers
 from collections.abc import Sequence
 from typing import Any
 
 import keras
 import numpy as np
-from keras import constraints, initializers, ops, regularizers
+from keras import initializers, ops
 
 from keras_sbn.layers import context_checks
+from keras_sbn.layers.affine_normalization import AffineNormalization, check_count
 from keras_sbn.ops import Tensor, backend
 from keras_sbn.ops.contexts import Context, read_context
 from keras_sbn.ops.normalization import Parameters, State, normalize_by_batch, normalize_by_state
 
 
 @keras.saving.register_keras_serializable(package="keras_sbn")
-class SupervisedBatchNormalization(keras.layers.Layer):
+class SupervisedBatchNormalization(AffineNormalization):
     """Batch normalization with statistics per context. For a sample of context k:
 
         y = gamma * (x - mean_k) / sqrt(variance_k + epsilon) / sqrt(prior_k) + beta
@@ -75,86 +75,42 @@ class SupervisedBatchNormalization(keras.layers.Layer):
         gamma_constraint: Any = None,
         **kwargs: Any,
     ) -> None:
-        # Autocasting would round float ids to half precision.
-        super().__init__(**{**kwargs, "autocast": False})
-        for argument, value, ok, rule in (
-            ("num_contexts", num_contexts, _is_count(num_contexts), "a positive integer"),
-            ("axis", axis, _is_integer(axis) and axis != 0, "one integer, and not the batch's 0"),
-            ("momentum", momentum, _is_within(momentum, 0, 1), "a number from 0 to 1"),
-            ("epsilon", epsilon, _is_within(epsilon, 0, math.inf), "finite and not negative"),
-            ("min_samples", min_samples, _is_count(min_samples), "a positive integer"),
-        ):
-            if not ok:
-                raise ValueError(f"`{argument}` must be {rule}. Received: {argument}={value!r}.")
-        self.num_contexts = int(num_contexts)
-        self.axis = int(axis)
-        self.momentum = float(momentum)
-        self.epsilon = float(epsilon)
-        self.center = bool(center)
-        self.scale = bool(scale)
+        super().__init__(
+            axis=axis,
+            momentum=momentum,
+            epsilon=epsilon,
+            center=center,
+            scale=scale,
+            beta_initializer=beta_initializer,
+            gamma_initializer=gamma_initializer,
+            beta_regularizer=beta_regularizer,
+            gamma_regularizer=gamma_regularizer,
+            beta_constraint=beta_constraint,
+            gamma_constraint=gamma_constraint,
+            **kwargs,
+        )
+        self.num_contexts = check_count("num_contexts", num_contexts)
         # `self.priors` is the weight, which starts from these.
         self._given_priors = None if priors is None else _normalize(priors, self.num_contexts)
         self.prior_scaling = bool(prior_scaling)
         self.per_context_affine = bool(per_context_affine)
-        self.min_samples = int(min_samples)
-        self.beta_initializer = initializers.get(beta_initializer)
-        self.gamma_initializer = initializers.get(gamma_initializer)
+        self.min_samples = check_count("min_samples", min_samples)
         self.moving_mean_initializer = initializers.get(moving_mean_initializer)
         self.moving_variance_initializer = initializers.get(moving_variance_initializer)
-        self.beta_regularizer = regularizers.get(beta_regularizer)
-        self.gamma_regularizer = regularizers.get(gamma_regularizer)
-        self.beta_constraint = constraints.get(beta_constraint)
-        self.gamma_constraint = constraints.get(gamma_constraint)
-        self.supports_masking = True
-        self.gamma: Any = None
-        self.beta: Any = None
-
-    @property
-    def _statistics_dtype(self) -> str:
-        return "float64" if self.variable_dtype == "float64" else "float32"
 
     def build(self, input_shape: Any) -> None:
         x_shape = self.compute_output_shape(input_shape)
-        size, channels = self.num_contexts, x_shape[self.axis]
         self._rank = len(x_shape)
-        affine_shape = (size, channels) if self.per_context_affine else (channels,)
-        if self.scale:
-            self.gamma = self.add_weight(
-                name="gamma",
-                shape=affine_shape,
-                initializer=self.gamma_initializer,
-                regularizer=self.gamma_regularizer,
-                constraint=self.gamma_constraint,
-                autocast=False,
-            )
-        if self.center:
-            self.beta = self.add_weight(
-                name="beta",
-                shape=affine_shape,
-                initializer=self.beta_initializer,
-                regularizer=self.beta_regularizer,
-                constraint=self.beta_constraint,
-                autocast=False,
-            )
-
-        def add_state(name: str, shape: Any, initializer: Any, dtype: str) -> Any:
-            return self.add_weight(
-                name=name,
-                shape=shape,
-                initializer=initializer,
-                dtype=dtype,
-                trainable=False,
-                autocast=False,
-            )
-
-        dtype, table = self._statistics_dtype, (size, channels)
+        size = self.num_contexts
+        table = (size, x_shape[self.axis])
         priors = np.full(size, 1 / size) if self._given_priors is None else self._given_priors
-        self.moving_mean = add_state("moving_mean", table, self.moving_mean_initializer, dtype)
-        self.moving_variance = add_state(
-            "moving_variance", table, self.moving_variance_initializer, dtype
+        self._add_affine(table if self.per_context_affine else table[1:])
+        self.moving_mean = self._add_state("moving_mean", table, self.moving_mean_initializer)
+        self.moving_variance = self._add_state(
+            "moving_variance", table, self.moving_variance_initializer
         )
-        self.priors = add_state("priors", (size,), initializers.Constant(priors), dtype)
-        self.samples_seen = add_state("samples_seen", (size,), "zeros", "float32")
+        self.priors = self._add_state("priors", (size,), initializers.Constant(priors))
+        self.samples_seen = self._add_state("samples_seen", (size,), "zeros", "float32")
 
     def __call__(self, inputs: Any, *args: Any, **kwargs: Any) -> Tensor:
         inputs = context_checks.check_pair(self.name, inputs, self.num_contexts)
@@ -163,13 +119,12 @@ class SupervisedBatchNormalization(keras.layers.Layer):
     def call(self, inputs: Any, training: bool | None = None, mask: Any = None) -> Tensor:
         x, given = inputs
         self.compute_output_shape([x.shape, None if given is None else given.shape])
-        dtype = self._statistics_dtype
-        x = backend.cast(x, dtype)
+        x = backend.cast(x, self._precision)
         mask = context_checks.align_mask(self.name, mask, x, self.axis)
         context = self._checked_context(given, x, bool(training))
 
         gamma, beta, priors, *statistics = (
-            None if weight is None else backend.snapshot(weight, dtype)
+            None if weight is None else self._read(weight)
             for weight in (self.gamma, self.beta, self.priors, *self._state_weights())
         )
         parameters = Parameters(gamma, beta, priors, self.prior_scaling, self.epsilon, self.axis)
@@ -236,36 +191,13 @@ class SupervisedBatchNormalization(keras.layers.Layer):
         return {
             **super().get_config(),
             "num_contexts": self.num_contexts,
-            "axis": self.axis,
-            "momentum": self.momentum,
-            "epsilon": self.epsilon,
-            "center": self.center,
-            "scale": self.scale,
             "priors": None if self._given_priors is None else self._given_priors.tolist(),
             "prior_scaling": self.prior_scaling,
             "per_context_affine": self.per_context_affine,
             "min_samples": self.min_samples,
-            "beta_initializer": initializers.serialize(self.beta_initializer),
-            "gamma_initializer": initializers.serialize(self.gamma_initializer),
             "moving_mean_initializer": initializers.serialize(self.moving_mean_initializer),
             "moving_variance_initializer": initializers.serialize(self.moving_variance_initializer),
-            "beta_regularizer": regularizers.serialize(self.beta_regularizer),
-            "gamma_regularizer": regularizers.serialize(self.gamma_regularizer),
-            "beta_constraint": constraints.serialize(self.beta_constraint),
-            "gamma_constraint": constraints.serialize(self.gamma_constraint),
         }
-
-
-def _is_integer(value: Any) -> bool:
-    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
-
-
-def _is_count(value: Any) -> bool:
-    return _is_integer(value) and value >= 1
-
-
-def _is_within(value: Any, low: float, high: float) -> bool:
-    return isinstance(value, numbers.Real) and math.isfinite(value) and low <= float(value) <= high
 
 
 def _normalize(priors: Any, num_contexts: int) -> np.ndarray:
