@@ -15,7 +15,7 @@ BACKENDS = {
     "tensorflow": [".[tensorflow,datasets]", "tf2onnx", "ai-edge-litert"],
     "torch": [".[torch]", "torch==2.13.0", "onnxscript"],
 }
-TEST_TOOLS = [".[onnx,plot,serve]", "pytest", "pytest-xdist", "httpx", "pillow"]
+TEST_TOOLS = [".[onnx,plot,serve]", "pytest", "pytest-xdist", "httpx", "pillow", "pandas"]
 
 
 def install(session: nox.Session, *packages: str) -> None:
@@ -27,7 +27,7 @@ def install(session: nox.Session, *packages: str) -> None:
 @nox.session
 def lint(session: nox.Session) -> None:
     """ruff on all code, and mypy on the source."""
-    install(session, ".[plot,serve]", "ruff", "mypy", "nox")
+    install(session, ".[plot,serve]", "ruff~=0.17.8", "mypy~=2.5.0", "nox")
     session.run("ruff", "check")
     session.run("ruff", "format", "--check")
     session.run("mypy")
