@@ -88,6 +88,12 @@ def check_shapes(name: str, x: Shape, context: Shape | None, num_contexts: int, 
         )
 
 
+def is_inferring_shapes() -> bool:
+    """Whether Keras is calling on made-up values, as `fit` may before its callbacks have run."""
+    with keras.SymbolicScope() as scope:
+        return scope.original_scope is not None
+
+
 def context_rule(name: str, num_contexts: int, soft: bool) -> str:
     """The sentence that says which values of `context` are valid."""
     if soft:
@@ -109,7 +115,9 @@ def describe_bad_rows(name: str, num_contexts: int, context: Tensor, valid: Tens
     if rows.size == 0:
         return f"{rule} Another replica received a row that does not."
     row = int(rows[0])
-    value = context[row] if isinstance(context, np.ndarray) else ops.convert_to_numpy(context[row])
+    value = context[row]
+    if not isinstance(context, np.ndarray):
+        value = ops.convert_to_numpy(ops.stop_gradient(value))
     return f"{rule} Received: {np.squeeze(value)} in row {row} ({rows.size} bad in this batch)."
 
 

@@ -8,6 +8,7 @@ import keras
 import numpy as np
 from keras import ops
 
+from keras_sbn.layers.context_checks import is_inferring_shapes
 from keras_sbn.ops import Tensor, clustering, streaming
 from keras_sbn.ops.backend import on_all_replicas, require
 from keras_sbn.ops.nearest_centroid import nearest_centroid
@@ -64,7 +65,7 @@ class KMeansAssignment(keras.layers.Layer):
         centroids = ops.convert_to_tensor(self.centroids)
         rows = ops.reshape(ops.cast(inputs, self._precision), (-1, centroids.shape[1]))
         ids, finite = nearest_centroid(ops.stop_gradient(rows), centroids)
-        if _is_inferring_shapes():
+        if is_inferring_shapes():
             return ids
         fitted = ops.sum(self.shares) > 0
         ids = require(
@@ -142,9 +143,3 @@ class KMeansAssignment(keras.layers.Layer):
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "num_contexts": self.num_contexts}
-
-
-def _is_inferring_shapes() -> bool:
-    """Whether Keras is calling on made-up values, as `fit` may before its callbacks have run."""
-    with keras.SymbolicScope() as scope:
-        return scope.original_scope is not None

@@ -157,7 +157,7 @@ class SupervisedBatchNormalization(AffineNormalization):
             # All replicas stop together; one that raised alone would leave the others waiting.
             ok = backend.on_all_replicas(ok)
         if backend.is_concrete(ok):
-            if not ok:
+            if not ok and not context_checks.is_inferring_shapes():
                 raise ValueError(
                     context_checks.describe_bad_rows(
                         self.name, self.num_contexts, given, context.valid

@@ -19,6 +19,8 @@ def nearest_centroid(rows: Tensor, centroids: Tensor) -> tuple[Tensor, Tensor]:
     square into a matrix product would cancel at a large mean, and round to TF32 on a GPU.
     """
     num_centroids, width = centroids.shape
+    if isinstance(rows.shape[0], int) and rows.shape[0] == 0:  # Keras refuses an empty minimum.
+        return ops.zeros((0,), "int32"), ops.zeros((0,), "bool")
     block = max(_VALUES_A_ROW // width, math.ceil(num_centroids / _MAX_BLOCKS))
     rows = ops.expand_dims(rows, 1)
     blocks = []

@@ -188,3 +188,9 @@ def test_bad_input_shapes():
             KMeansAssignment(2)(inputs)
     with pytest.raises(ValueError, match=r"expected shape=\(None, 4\)"):
         with_centroids(CENTRES)(np.tile(X, 2))
+
+
+def test_an_empty_batch_has_no_ids():
+    layer = KMeansAssignment(2)
+    layer.adapt(np.eye(3, dtype="float32"), seed=0)
+    assert tuple(layer(np.zeros((0, 3), "float32")).shape) == (0,)

@@ -77,7 +77,13 @@ def on_all_replicas(flag: Tensor) -> Tensor:
 
 
 def gather(table: Tensor, ids: Tensor) -> Tensor:
-    return tf.gather(table, ids)
+    # The reshape makes the gradient dense, which forward mode needs.
+    return tf.gather(tf.reshape(table, table.shape), ids)
+
+
+def cast(x: Tensor, dtype: str) -> Tensor:
+    # Inside a user's `cond`, the gradient of `only_if` cannot reach a tensor from outside it.
+    return tf.identity(ops.cast(x, dtype))
 
 
 def _gather_or_zero(table: Tensor, ids: Tensor) -> Tensor:

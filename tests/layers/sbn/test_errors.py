@@ -6,7 +6,7 @@ import pytest
 
 from keras_sbn import SupervisedBatchNormalization
 from tests.layers.sbn.cases import ids, normal
-from tests.running import only_on, to_numpy
+from tests.running import gradients, only_on, to_numpy, to_tensors
 
 X, IDS = normal((4, 5)), ids(0, 1, 2, 0)
 
@@ -101,3 +101,18 @@ def test_unequal_free_batch_sizes(jit_compile):
     run = tf.function(lambda *inputs: layer(inputs), specs, jit_compile=jit_compile)
     with pytest.raises(tf.errors.InvalidArgumentError, match=r"same batch size|reshape"):
         run(X, IDS[:1])
+
+
+def test_bad_memberships_are_named_while_gradients_are_taken():
+    layer, soft = SupervisedBatchNormalization(3), to_tensors(np.ones((4, 3), "float32"))
+    layer([X, IDS])
+    with pytest.raises(ValueError, match=r"Received: \[1. 1. 1.\] in row 0"):
+        gradients(lambda soft: keras.ops.sum(layer([X, soft])), [soft])
+
+
+@only_on("torch")
+def test_the_ones_that_keras_infers_shapes_with_are_not_checked():
+    layer = SupervisedBatchNormalization(1)
+    layer([X, IDS * 0])
+    with keras.SymbolicScope():
+        assert layer([X, np.ones(4, "int32")]).shape == X.shape

@@ -110,19 +110,23 @@ def test_only_a_non_finite_row_makes_gradients_non_finite(mode):
     assert not any(np.isfinite(g).all() for g in to_numpy(list(run(to_tensors([x, *weights])))))
 
 
-def test_forward_mode():
+@pytest.mark.parametrize("mode", GRADIENT_MODES)
+def test_forward_mode(mode):
     x, direction = normal((6, 3, 2)), normal((6, 3, 2), 9)
     ours, theirs, (_, *weights) = losses(trained(x.shape), x, True)
     context, primal, tangent, *fixed = to_tensors([MIXED, x, direction, *weights])
-    if BACKEND == "tensorflow":
+
+    def derivative(context, primal, tangent):
+        if BACKEND != "tensorflow":
+            jvp = pytest.importorskip("jax" if BACKEND == "jax" else "torch.func").jvp
+            return jvp(lambda x: ours(context, x, *fixed), (primal,), (tangent,))[1]
         import tensorflow as tf
 
         with tf.autodiff.ForwardAccumulator(primal, tangent) as accumulator:
             value = ours(context, primal, *fixed)
-        found = accumulator.jvp(value)
-    else:
-        jvp = pytest.importorskip("jax" if BACKEND == "jax" else "torch.func").jvp
-        _, found = jvp(lambda x: ours(context, x, *fixed), (primal,), (tangent,))
+        return accumulator.jvp(value)
+
+    found = in_mode(derivative, mode)(context, primal, tangent)
     (wanted,) = finite_differences(lambda t: theirs(MIXED, x + t * direction, *weights), [0.0])
     assert_allclose(to_numpy(found), wanted, rtol=1e-3)
 
@@ -141,3 +145,18 @@ def test_torch_backward_survives_later_calls_repeats_and_batching():
     (batched,) = torch.autograd.grad(y, x, upstream, is_grads_batched=True)
     assert_all_close(batched, to_numpy(single), 1e-5)
     assert torch.equal(upstream, kept)
+
+
+@only_on("tensorflow")
+def test_inference_inside_a_users_cond():
+    x = normal((6, 3, 2))
+    ours, theirs, point = losses(trained(x.shape), x, False)
+
+    def branching(context, point):
+        def loss(*point):
+            return ops.cond(context[0] >= 0, lambda: ours(context, *point), lambda: 0.0)
+
+        return gradients(loss, point)
+
+    found = in_mode(branching, "graph")(*to_tensors([MIXED, point]))
+    assert_all_close(found, finite_differences(lambda *a: theirs(MIXED, *a), point))
