@@ -15,7 +15,8 @@ from keras_sbn.extras import import_extra
 from tests.running import BACKEND
 
 PACKAGE = Path(keras_sbn.__file__).parent
-LEVELS = {"ops": 0, "layers": 1, "surgery": 2, "callbacks": 3, "models": 3, "evaluation": 4}
+TIERS = ["ops", "layers optimizers", "surgery", "callbacks models", "federated evaluation"]
+LEVELS = {part: level for level, tier in enumerate(TIERS) for part in tier.split()}
 FRAMEWORKS = {"jax", "tensorflow", "torch"}
 
 
