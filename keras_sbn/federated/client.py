@@ -1,0 +1,85 @@
+"""One client's data."""
+
+from typing import Any
+
+import keras
+import numpy as np
+
+from keras_sbn.models.arguments import check_counts
+
+
+class Client:
+    """The data of one site or device.
+
+    Args:
+        x: The inputs: an array, or a list or dict of arrays. Or a `PyDataset`, `tf.data.Dataset`
+            or torch `DataLoader` of `(x, y)` batches, which sets its own batch size and order.
+        y: The targets, if `x` holds arrays.
+        sample_weight: As in `fit`, if `x` holds arrays.
+        num_samples: The client's weight in the average. It defaults to the number of rows, and
+            is required with a dataset.
+        shuffle: Whether arrays are shuffled for each epoch, by the run's seed.
+        validation_data: `(x, y)` or a dataset, for `evaluate`.
+    """
+
+    def __init__(
+        self,
+        x: Any,
+        y: Any = None,
+        *,
+        sample_weight: Any = None,
+        num_samples: int | None = None,
+        shuffle: bool = True,
+        validation_data: Any = None,
+    ) -> None:
+        self.x, self.y, self.sample_weight = x, y, sample_weight
+        rows = None
+        if not is_dataset(x):
+            self.x, self.y, self.sample_weight = keras.tree.map_structure(
+                _as_array, (x, y, sample_weight)
+            )
+            rows = _count_rows(x=self.x, y=self.y, sample_weight=self.sample_weight)
+        elif y is not None or sample_weight is not None or num_samples is None:
+            raise ValueError(
+                "With a dataset as `x`, give `num_samples`, and leave `y` and `sample_weight` to "
+                f"its batches. Received: x={x!r}, num_samples={num_samples}"
+            )
+        elif hasattr(x, "__next__"):
+            raise ValueError(f"`x` is read in every round, so it must not be an iterator: {x!r}")
+        if isinstance(validation_data, tuple | list) and len(validation_data) not in (2, 3):
+            raise ValueError(
+                "`validation_data` must be `(x, y)`, `(x, y, sample_weight)` or a dataset. "
+                f"Received: {len(validation_data)} items"
+            )
+        self.num_samples: Any = rows if num_samples is None else num_samples
+        check_counts(num_samples=self.num_samples)
+        self.shuffle = bool(shuffle)
+        self.validation_data = validation_data
+
+
+def is_dataset(x: Any) -> bool:
+    """Whether `x` yields batches, as opposed to holding arrays."""
+    if isinstance(x, list | tuple | dict) or hasattr(x, "shape"):
+        return False
+    return isinstance(x, keras.utils.PyDataset) or hasattr(x, "__iter__")
+
+
+def _as_array(value: Any) -> np.ndarray | None:
+    if value is None:
+        return None
+    return keras.ops.convert_to_numpy(value) if keras.ops.is_tensor(value) else np.asarray(value)
+
+
+def _count_rows(**data: Any) -> int:
+    shapes = {
+        name: [array.shape for array in keras.tree.flatten(value) if array is not None]
+        for name, value in data.items()
+    }
+    rows = {shape[0] if shape else 0 for group in shapes.values() for shape in group}
+    if len(rows) != 1 or 0 in rows or not shapes["x"]:
+        received = ", ".join(f"{name} {group!s:.80}" for name, group in shapes.items() if group)
+        raise ValueError(
+            "`x`, `y` and `sample_weight` must be arrays with the same number of rows, at least "
+            f"one. Received shapes: {received}"
+        )
+    return rows.pop()

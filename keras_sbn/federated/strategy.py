@@ -1,0 +1,175 @@
+"""FedWon (Zhuang and Lyu, 2023) and the methods it is compared with.
+
+All of them average what they share, weighted by the clients' sample counts. They differ in the
+network, in what stays on the client, and in how the client steps.
+"""
+
+import math
+from numbers import Integral, Real
+from typing import Any
+
+import keras
+from keras import layers
+
+from keras_sbn.federated.replacing import replace_batch_norm
+from keras_sbn.federated.weights import Weights
+from keras_sbn.layers.affine_normalization import AffineNormalization
+from keras_sbn.layers.ws_conv2d import WSConv2D
+from keras_sbn.models.cnn import RELU_GAIN
+from keras_sbn.optimizers.adaptive_gradient_clipping import AdaptiveGradientClipping
+from keras_sbn.optimizers.proximal import Proximal
+from keras_sbn.surgery.finding import describe, sublayers
+from keras_sbn.surgery.to_norm_free import to_norm_free
+
+# Each strategy's options, with their defaults.
+_OPTIONS: dict[str, dict[str, Any]] = {
+    "standalone": {},
+    "fedavg": {},
+    "fedprox": {"mu": 0.01},
+    "fedavg-gn": {"groups": 32},
+    "fedavg-ln": {},
+    "silobn": {},
+    "fixbn": {"freeze_after": None},
+    "fedbn": {},
+    "fedwon": {"clipping": 0.64},
+}
+_RULES = {
+    "mu": (Real, 0, "a finite number, 0 or more"),
+    "groups": (Integral, 1, "a positive integer"),
+    "freeze_after": (Integral, 0, "a number of rounds, 0 or more, or None"),
+    "clipping": (Real, math.ulp(0), "a positive, finite number, or None"),
+}
+_STAND_INS = {"fedavg-gn": layers.GroupNormalization, "fedavg-ln": layers.LayerNormalization}
+
+# The layers that keep moving statistics: BN, and this package's SBN, mode and mixture norms.
+BATCH_NORMS = (layers.BatchNormalization, AffineNormalization)
+
+
+class Strategy:
+    """A federated method. Wherever one is taken, its name alone gives the default options.
+
+    Args:
+        name: One of
+            "standalone": nothing is shared.
+            "fedavg": everything is shared.
+            "fedprox": the same, and the loss gains `mu / 2 * norm(w - w_global)^2`.
+            "fedavg-gn", "fedavg-ln": FedAvg on a network with GN or LN in the place of BN.
+            "silobn": BN's moving statistics stay on each client.
+            "fixbn": BN's statistics are shared for `freeze_after` rounds. Then they are fixed and
+                used in training too, while gamma and beta go on learning.
+            "fedbn": BN layers stay on each client, whole.
+            "fedwon": FedAvg with adaptive gradient clipping, on a network without BN whose
+                convolutions are `WSConv2D`.
+        **options: `mu` for "fedprox" (0.01). `groups` for "fedavg-gn", the most that `prepare`
+            gives a layer (32). `freeze_after` for "fixbn" (None: half the rounds). `clipping` for
+            "fedwon", the threshold (0.64; None turns it off), which spares the last dense layer.
+    """
+
+    def __init__(self, name: str, /, **options: Any) -> None:
+        if not isinstance(name, str) or name not in _OPTIONS:
+            raise ValueError(
+                f"A strategy's name must be one of {', '.join(_OPTIONS)}. Received: {name!r}"
+            )
+        self.name = name
+        self.options = dict(_OPTIONS[name])
+        for option, value in options.items():
+            if option not in self.options:
+                raise ValueError(
+                    f"Strategy '{name}' takes {', '.join(self.options) or 'no options'}. "
+                    f"Received: {option}={value!r}"
+                )
+            self.options[option] = _checked(option, value)
+
+    def __repr__(self) -> str:
+        options = "".join(f", {option}={value!r}" for option, value in self.options.items())
+        return f"Strategy({self.name!r}{options})"
+
+    def prepare(self, model: keras.Model) -> keras.Model:
+        """The network that this strategy trains, to be compiled afterwards.
+
+        "fedwon", "fedavg-gn" and "fedavg-ln" return a changed copy of a Functional or Sequential
+        `model`, unless it suits them already. The others return `model` itself.
+        """
+        if self.name == "fedwon" and _fault(self, model):
+            # BN's shift goes with it, so each convolution needs a bias.
+            model = to_norm_free(model, gamma=RELU_GAIN, use_bias=True)
+        elif self.name in _STAND_INS and _find(model, layers.BatchNormalization):
+            model = replace_batch_norm(model, _STAND_INS[self.name], **self.options)
+        if fault := _fault(self, model):
+            raise ValueError(fault)
+        return model
+
+    def shared_weights(self, model: keras.Model) -> list[keras.Variable]:
+        """The weights of `model` that leave a client. The rest are its local state."""
+        weights = Weights(model)
+        return [weights.variables[key] for key in shared_keys(self, weights)]
+
+
+def as_strategy(strategy: Strategy | str, model: keras.Model) -> Strategy:
+    """`strategy` as a `Strategy`, having checked that `model` suits it."""
+    strategy = strategy if isinstance(strategy, Strategy) else Strategy(strategy)
+    if fault := _fault(strategy, model):
+        changes_model = strategy.name in ("fedwon", *_STAND_INS)
+        advice = f" Compile `{strategy!r}.prepare(model)` in its place." if changes_model else ""
+        raise ValueError(fault + advice)
+    return strategy
+
+
+def shared_keys(strategy: Strategy, weights: Weights) -> list[str]:
+    def is_local(layer: keras.Layer, variable: keras.Variable) -> bool:
+        match strategy.name:
+            case "standalone":
+                return True
+            case "fedbn":
+                return isinstance(layer, BATCH_NORMS)
+            case "silobn":
+                is_affine = isinstance(layer, BATCH_NORMS) and variable.name in ("gamma", "beta")
+                return isinstance(layer, BATCH_NORMS) and not (variable.trainable or is_affine)
+        return False
+
+    return [key for key, v in weights.variables.items() if not is_local(weights.layers[key], v)]
+
+
+def wrap_optimizer(strategy: Strategy, optimizer: Any, weights: Weights) -> Any:
+    """The optimizer that a client steps with: `optimizer`, or a wrapper around it."""
+    if strategy.options.get("mu"):
+        return Proximal(optimizer, strategy.options["mu"])
+    # A model that was compiled with clipping of its own keeps that.
+    if strategy.options.get("clipping") and not isinstance(optimizer, AdaptiveGradientClipping):
+        dense = [x for x in weights.layers.values() if isinstance(x, layers.Dense)]
+        return AdaptiveGradientClipping(
+            optimizer,
+            threshold=strategy.options["clipping"],
+            exclude=[layer for layer in dense[-1:] if layer.trainable_weights],
+        )
+    return optimizer
+
+
+def _fault(strategy: Strategy, model: keras.Model) -> str | None:
+    """Why `model` would make `strategy` another method than it claims to be, if it would."""
+    name, norms = strategy.name, _find(model, BATCH_NORMS)
+    start = f"Under '{name}', `model` must have"
+    if name in ("silobn", "fixbn", "fedbn") and not norms:
+        return f"{start} batch normalization, but {describe(model)} has none."
+    if name in ("fedwon", *_STAND_INS) and norms:
+        return f"{start} no batch normalization, but has {describe(norms[0])}."
+    if name in _STAND_INS and not _find(model, _STAND_INS[name]):
+        return f"{start} {_STAND_INS[name].__name__}, but {describe(model)} has none."
+    if name == "fedwon" and _find(model, layers.Conv2D) and not _find(model, WSConv2D):
+        return f"{start} WSConv2D convolutions, but {describe(model)} has only Conv2D."
+    return None
+
+
+def _find(model: keras.Model, kinds: Any) -> list[keras.Layer]:
+    if not isinstance(model, keras.Model):
+        raise TypeError(f"`model` must be a Keras model. Received: model={model!r}")
+    return [layer for layer in sublayers(model) if isinstance(layer, kinds)]
+
+
+def _checked(option: str, value: Any) -> Any:
+    kind, least, rule = _RULES[option]
+    if value is None and option in ("freeze_after", "clipping"):
+        return None
+    if isinstance(value, bool) or not isinstance(value, kind) or not least <= value < math.inf:
+        raise ValueError(f"`{option}` must be {rule}. Received: {option}={value!r}")
+    return int(value) if kind is Integral else float(value)

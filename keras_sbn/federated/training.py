@@ -1,0 +1,144 @@
+"""A client's part of a round. A simulation and a Flower site both run exactly this."""
+
+import contextlib
+import hashlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import keras
+import numpy as np
+from keras.optimizers import LossScaleOptimizer
+
+from keras_sbn.federated.aggregation import Update
+from keras_sbn.federated.client import Client, is_dataset
+from keras_sbn.federated.strategy import BATCH_NORMS, Strategy, shared_keys, wrap_optimizer
+from keras_sbn.federated.weights import Arrays, Weights, non_finite, to_array
+from keras_sbn.ops.epochs import take_rows, train_in_order
+from keras_sbn.optimizers.proximal import Proximal
+
+
+@dataclass(frozen=True)
+class Task:
+    """What the server asks of each client in a round, besides the weights to start from."""
+
+    round: int
+    seed: int
+    batch_size: int
+    local_epochs: int
+    freeze_statistics: bool
+
+
+class Trainer:
+    """Trains one client after another on one compiled model, and leaks nothing between them."""
+
+    def __init__(self, model: keras.Model, weights: Weights, strategy: Strategy) -> None:
+        optimizer = getattr(model, "optimizer", None)
+        if not model.compiled or optimizer is None:
+            raise ValueError(f"`model` must be compiled with an optimizer; '{model.name}' is not.")
+        self.model, self.weights = model, weights
+        self.shared = shared_keys(strategy, weights)
+        self.local = sorted(set(weights.variables) - set(self.shared))
+        self._seeds = [v for v in model.variables if not any(v is w for w in model.weights)]
+
+        scaled = isinstance(optimizer, LossScaleOptimizer)
+        inner = optimizer.inner_optimizer if scaled else optimizer
+        if not optimizer.built:
+            optimizer.build(model.trainable_variables)
+        self._wrapper = wrap_optimizer(strategy, inner, weights)
+        if self._wrapper is not inner:
+            optimizer = self._wrapper
+            if scaled:
+                steps, scale = model.optimizer.dynamic_growth_steps, model.optimizer.initial_scale
+                optimizer = LossScaleOptimizer(optimizer, scale, steps)
+            optimizer.build(model.trainable_variables)
+        self._optimizer = optimizer
+        self._fresh: list[tuple[keras.Variable, np.ndarray]] = []
+        self._functions: dict[bool, Any] = {}
+
+    @contextlib.contextmanager
+    def borrow(self, task: Task) -> Iterator[None]:
+        """Sets the model up for `train`. Afterwards it is again as the user compiled it."""
+        model = self.model
+        if steps := int(keras.ops.convert_to_numpy(self._optimizer.iterations)):
+            raise ValueError(
+                f"Each client starts from the state of the model's optimizer, which has taken "
+                f"{steps} steps. Compile `model` with a new optimizer."
+            )
+        anchors = {id(v) for v in getattr(self._wrapper, "anchors", ())}
+        self._fresh = [(v, to_array(v)) for v in self._optimizer.variables if id(v) not in anchors]
+        own = model.optimizer, model.train_function
+        frozen = task.freeze_statistics
+        model.optimizer, model.train_function = self._optimizer, self._functions.get(frozen)
+        try:
+            with _fixed_statistics(self.weights) if frozen else contextlib.nullcontext():
+                yield
+        finally:
+            self._functions[frozen] = model.train_function
+            model.optimizer, model.train_function = own
+            self._reset_optimizer()
+
+    def train(self, name: str, client: Client, task: Task, start: Arrays) -> tuple[Update, Arrays]:
+        """Trains from the weights `start`. Returns what is sent, and what stays on the client."""
+        # Randomness depends on these alone, not on who trained before, or in which process.
+        digest = int.from_bytes(hashlib.sha256(name.encode()).digest()[:8], "big")
+        rng = np.random.default_rng([task.seed, task.round, digest])
+        for state in self._seeds:
+            state.assign(rng.integers(2**30, size=state.shape).astype(state.dtype))
+        self.weights.write(start)
+        self._reset_optimizer()
+        if isinstance(self._wrapper, Proximal):
+            values = {id(v): start[key] for key, v in self.weights.variables.items()}
+            pairs = zip(self._wrapper.anchors, self.model.trainable_variables, strict=True)
+            for anchor, variable in pairs:
+                anchor.assign(values[id(variable)])
+
+        loss = float(np.mean([self._epoch(client, task, rng) for _ in range(task.local_epochs)]))
+        local = self.weights.read(self.local)
+        if fault := non_finite(local):  # the server never sees these
+            raise FloatingPointError(f"local {fault}")
+        return Update(self.weights.read(self.shared), client.num_samples, loss), local
+
+    def _epoch(self, client: Client, task: Task, rng: np.random.Generator) -> float:
+        if is_dataset(client.x):
+            history = self.model.fit(client.x, shuffle=False, verbose=0)
+            return float(history.history.get("loss", [np.nan])[-1])
+        data = client.x, client.y, client.sample_weight
+        if client.shuffle:
+            data = take_rows(data, rng.permutation(len(keras.tree.flatten(client.x)[0])))
+        return train_in_order(self.model, data, task.batch_size)
+
+    def _reset_optimizer(self) -> None:
+        for variable, value in self._fresh:
+            variable.assign(value)
+
+
+def evaluate(model: keras.Model, client: Client) -> dict[str, float]:
+    """The model's loss and metrics on the client's validation data; empty if it has none."""
+    data = client.validation_data
+    if data is None:
+        return {}
+    names = ("x", "y", "sample_weight")
+    arguments = dict(zip(names, data if isinstance(data, tuple | list) else [data], strict=False))
+    logs = model.evaluate(**arguments, verbose=0, return_dict=True)
+    return {name: float(np.mean(keras.ops.convert_to_numpy(x))) for name, x in logs.items()}
+
+
+@contextlib.contextmanager
+def _fixed_statistics(weights: Weights) -> Iterator[None]:
+    """FixBN. A frozen layer uses its moving statistics, but its weights are set to learn on."""
+    norms = [x for x in dict.fromkeys(weights.layers.values()) if isinstance(x, BATCH_NORMS)]
+    norms = [layer for layer in norms if layer.trainable]
+    flags = [(variable, variable.trainable) for layer in norms for variable in layer.weights]
+
+    def switch(trainable: bool) -> None:
+        for layer in norms:
+            layer.trainable = trainable
+        for variable, flag in flags:
+            variable.trainable = flag
+
+    switch(False)
+    try:
+        yield
+    finally:
+        switch(True)

@@ -1,0 +1,1 @@
+"""Optimizers that change the gradients and leave the step to another optimizer."""

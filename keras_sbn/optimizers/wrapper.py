@@ -1,0 +1,115 @@
+"""What it takes for one Keras optimizer to stand in front of another."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import keras
+from keras import ops
+
+from keras_sbn.ops import Tensor
+
+
+class OptimizerWrapper(keras.optimizers.Optimizer):
+    """Private base class: passes each gradient through `_transform` to `inner_optimizer`.
+
+    The rate, the step count and the state are those of `inner_optimizer`.
+    """
+
+    def __init__(self, inner_optimizer: Any, name: str | None = None) -> None:
+        if isinstance(inner_optimizer, str):
+            inner_optimizer = keras.optimizers.get(inner_optimizer)
+        if not isinstance(inner_optimizer, keras.optimizers.Optimizer):
+            raise TypeError(
+                "`inner_optimizer` must be a Keras optimizer or the name of one. "
+                f"Received: inner_optimizer={inner_optimizer!r}"
+            )
+        if isinstance(inner_optimizer, keras.optimizers.LossScaleOptimizer):
+            raise ValueError(
+                "`inner_optimizer` must not be a `LossScaleOptimizer`, whose gradients are scaled. "
+                f"Put that on the outside: `LossScaleOptimizer({type(self).__name__}(...))`."
+            )
+        super().__init__(learning_rate=0.0, name=name)
+        self.inner_optimizer = inner_optimizer
+
+    def _transform(self, gradient: Tensor, weight: Tensor, index: int) -> Tensor:
+        """The gradient to apply to the `index`th variable, whose value is `weight`."""
+        raise NotImplementedError
+
+    def build(self, variables: Sequence[Any]) -> None:
+        if not self.inner_optimizer.built:
+            self.inner_optimizer.build(variables)
+        super().build(list(variables))
+
+    def apply(self, grads: Sequence[Tensor], trainable_variables: Any = None) -> None:
+        if trainable_variables is not None and not self.built:
+            self.build(list(trainable_variables))
+        if not self.built:
+            raise ValueError("Pass `trainable_variables`, or first call `optimizer.build`.")
+        variables = list(
+            self._trainable_variables if trainable_variables is None else trainable_variables
+        )
+        self._check_variables_are_known(variables)
+        scale = self.loss_scale_factor
+
+        def transform(gradient: Tensor, variable: Any) -> Tensor:
+            # In float8 training a "gradient" may be the variable's next value.
+            if gradient is None or getattr(variable, "overwrite_with_gradient", False):
+                return gradient
+            # Adding zeros makes an embedding's sparse gradient dense.
+            weight = ops.convert_to_tensor(variable)
+            if type(gradient).__name__ == "IndexedSlices":
+                gradient = ops.add(gradient, ops.zeros_like(weight))
+            index = self._get_variable_index(variable)
+            if scale is None:
+                return self._transform(gradient, weight, index)
+            return self._transform(gradient / scale, weight, index) * scale
+
+        changed = [transform(g, v) for g, v in zip(grads, variables, strict=True)]
+        self.inner_optimizer.apply(changed, variables)
+
+    def apply_gradients(self, grads_and_vars: Iterable[tuple[Tensor, Any]]) -> Tensor:
+        super().apply_gradients(grads_and_vars)
+        return self.iterations
+
+    @property
+    def variables(self) -> list[keras.Variable]:
+        return self.inner_optimizer.variables
+
+    @property
+    def iterations(self) -> Tensor:
+        return self.inner_optimizer.iterations
+
+    @property
+    def learning_rate(self) -> Tensor:
+        return self.inner_optimizer.learning_rate
+
+    @learning_rate.setter
+    def learning_rate(self, value: Any) -> None:
+        self.inner_optimizer.learning_rate = value
+
+    @property
+    def loss_scale_factor(self) -> float | None:
+        return self.inner_optimizer.loss_scale_factor
+
+    @loss_scale_factor.setter
+    def loss_scale_factor(self, value: float | None) -> None:
+        if hasattr(self, "inner_optimizer"):  # not yet in the base class's constructor
+            self.inner_optimizer.loss_scale_factor = value
+
+    def exclude_from_weight_decay(self, var_list: Any = None, var_names: Any = None) -> None:
+        self.inner_optimizer.exclude_from_weight_decay(var_list, var_names)
+
+    def set_weights(self, weights: Sequence[Any]) -> None:
+        self.inner_optimizer.set_weights(weights)
+
+    def finalize_variable_values(self, var_list: Sequence[Any]) -> None:
+        self.inner_optimizer.finalize_variable_values(var_list)
+
+    def get_config(self) -> dict[str, Any]:
+        inner = keras.optimizers.serialize(self.inner_optimizer)
+        return {"name": self.name, "inner_optimizer": inner}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Any:
+        inner = keras.optimizers.deserialize(config["inner_optimizer"], custom_objects)
+        return cls(**{**config, "inner_optimizer": inner})
