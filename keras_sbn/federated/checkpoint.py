@@ -1,6 +1,6 @@
 """Checkpoints: one `.npz` file, without pickles, replaced whole.
 
-Format 1 has these entries. `tests/federated/format_1.npz` pins it.
+Format 1 has these entries. `tests/federated/format_1.checkpoint` pins it.
 
     header            UTF-8 JSON as bytes: "format", "run", "settings", "history", and "clients",
                       the names of the clients whose state the file holds

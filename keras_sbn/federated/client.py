@@ -51,8 +51,9 @@ class Client:
                 "`validation_data` must be `(x, y)`, `(x, y, sample_weight)` or a dataset. "
                 f"Received: {len(validation_data)} items"
             )
-        self.num_samples: Any = rows if num_samples is None else num_samples
-        check_counts(num_samples=self.num_samples)
+        count: Any = rows if num_samples is None else num_samples
+        check_counts(num_samples=count)
+        self.num_samples = int(count)
         self.shuffle = bool(shuffle)
         self.validation_data = validation_data
 

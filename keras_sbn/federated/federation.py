@@ -7,7 +7,6 @@ import warnings
 from collections.abc import Generator, Sequence
 from contextlib import closing
 from dataclasses import replace
-from numbers import Integral, Real
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -43,9 +42,9 @@ class Federation:
     ) -> None:
         check_counts(rounds=rounds, batch_size=batch_size, local_epochs=local_epochs)
         _check_names(names)
-        if not isinstance(fraction, Real) or not 0 < float(fraction) <= 1:
+        if not isinstance(fraction, float | int | np.floating) or not 0 < fraction <= 1:
             raise ValueError(f"`fraction` must be above 0, at most 1. Received: {fraction=}")
-        if not isinstance(seed, Integral) or not 0 <= int(seed) < 2**63:
+        if not isinstance(seed, int | np.integer) or not 0 <= seed < 2**63:
             raise ValueError(f"`seed` must be an integer, 0 to 2**63 - 1. Received: {seed=}")
         self._model, self._weights = model, Weights(model)
         self._strategy = as_strategy(strategy, model)
@@ -84,7 +83,9 @@ class Federation:
         Raises:
             RuntimeError: If a round has no usable update. The earlier rounds are kept.
         """
-        if until is not None and not (isinstance(until, Integral) and 0 <= until <= self._rounds):
+        if until is not None and not (
+            isinstance(until, int | np.integer) and 0 <= until <= self._rounds
+        ):
             raise ValueError(f"`until` must be a round, 0 to {self._rounds}. Received: {until=}")
         try:
             while len(self._state.history) < (self._rounds if until is None else until):

@@ -1,7 +1,6 @@
 """Deals the rows of a data set to simulated clients."""
 
 import math
-from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -33,7 +32,9 @@ def partition(
     labels = np.asarray(labels)
     if labels.ndim == 0 or labels.shape[1:] not in ((), (1,)):
         raise ValueError(f"`labels` must hold one class a row. Received: shape {labels.shape}")
-    if alpha is not None and not (isinstance(alpha, Real) and 0 < alpha < math.inf):
+    if alpha is not None and not (
+        isinstance(alpha, float | int | np.floating) and 0 < alpha < math.inf
+    ):
         raise ValueError(f"`alpha` must be a positive, finite number, or None. Received: {alpha=}")
     if num_clients * min_samples > len(labels):
         raise ValueError(

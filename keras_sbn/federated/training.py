@@ -4,7 +4,6 @@ import contextlib
 import hashlib
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import keras
 import numpy as np
@@ -14,7 +13,7 @@ from keras_sbn.federated.aggregation import Update
 from keras_sbn.federated.client import Client, is_dataset
 from keras_sbn.federated.strategy import BATCH_NORMS, Strategy, shared_keys, wrap_optimizer
 from keras_sbn.federated.weights import Arrays, Weights, non_finite, to_array
-from keras_sbn.ops.epochs import take_rows, train_in_order
+from keras_sbn.ops.epochs import SpareStep, fit_dataset, fit_rows
 from keras_sbn.optimizers.proximal import Proximal
 
 
@@ -39,7 +38,8 @@ class Trainer:
         self.model, self.weights = model, weights
         self.shared = shared_keys(strategy, weights)
         self.local = sorted(set(weights.variables) - set(self.shared))
-        self._seeds = [v for v in model.variables if not any(v is w for w in model.weights)]
+        known = set(map(id, weights.variables.values()))
+        self._seeds = [variable for variable in model.variables if id(variable) not in known]
 
         scaled = isinstance(optimizer, LossScaleOptimizer)
         inner = optimizer.inner_optimizer if scaled else optimizer
@@ -54,7 +54,7 @@ class Trainer:
             optimizer.build(model.trainable_variables)
         self._optimizer = optimizer
         self._fresh: list[tuple[keras.Variable, np.ndarray]] = []
-        self._functions: dict[bool, Any] = {}
+        self._steps = {frozen: SpareStep() for frozen in (False, True)}
 
     @contextlib.contextmanager
     def borrow(self, task: Task) -> Iterator[None]:
@@ -67,15 +67,16 @@ class Trainer:
             )
         anchors = {id(v) for v in getattr(self._wrapper, "anchors", ())}
         self._fresh = [(v, to_array(v)) for v in self._optimizer.variables if id(v) not in anchors]
-        own = model.optimizer, model.train_function
-        frozen = task.freeze_statistics
-        model.optimizer, model.train_function = self._optimizer, self._functions.get(frozen)
+        own, frozen = model.optimizer, task.freeze_statistics
+        model.optimizer = self._optimizer
         try:
-            with _fixed_statistics(self.weights) if frozen else contextlib.nullcontext():
+            with (
+                _fixed_statistics(self.weights) if frozen else contextlib.nullcontext(),
+                self._steps[frozen].installed(model),
+            ):
                 yield
         finally:
-            self._functions[frozen] = model.train_function
-            model.optimizer, model.train_function = own
+            model.optimizer = own
             self._reset_optimizer()
 
     def train(self, name: str, client: Client, task: Task, start: Arrays) -> tuple[Update, Arrays]:
@@ -83,8 +84,6 @@ class Trainer:
         # Randomness depends on these alone, not on who trained before, or in which process.
         digest = int.from_bytes(hashlib.sha256(name.encode()).digest()[:8], "big")
         rng = np.random.default_rng([task.seed, task.round, digest])
-        for state in self._seeds:
-            state.assign(rng.integers(2**30, size=state.shape).astype(state.dtype))
         self.weights.write(start)
         self._reset_optimizer()
         if isinstance(self._wrapper, Proximal):
@@ -93,20 +92,18 @@ class Trainer:
             for anchor, variable in pairs:
                 anchor.assign(values[id(variable)])
 
-        loss = float(np.mean([self._epoch(client, task, rng) for _ in range(task.local_epochs)]))
+        batches = None if is_dataset(client.x) else _batches(client, task, rng)
+        for state in self._seeds:
+            state.assign(rng.integers(2**30, size=state.shape).astype(state.dtype))
+        seed = int(rng.integers(2**30))
+        if batches is None:
+            loss = fit_dataset(self.model, client.x, seed, task.local_epochs)
+        else:
+            loss = fit_rows(self.model, (client.x, client.y, client.sample_weight), batches, seed)
         local = self.weights.read(self.local)
         if fault := non_finite(local):  # the server never sees these
             raise FloatingPointError(f"local {fault}")
         return Update(self.weights.read(self.shared), client.num_samples, loss), local
-
-    def _epoch(self, client: Client, task: Task, rng: np.random.Generator) -> float:
-        if is_dataset(client.x):
-            history = self.model.fit(client.x, shuffle=False, verbose=0)
-            return float(history.history.get("loss", [np.nan])[-1])
-        data = client.x, client.y, client.sample_weight
-        if client.shuffle:
-            data = take_rows(data, rng.permutation(len(keras.tree.flatten(client.x)[0])))
-        return train_in_order(self.model, data, task.batch_size)
 
     def _reset_optimizer(self) -> None:
         for variable, value in self._fresh:
@@ -122,6 +119,15 @@ def evaluate(model: keras.Model, client: Client) -> dict[str, float]:
     arguments = dict(zip(names, data if isinstance(data, tuple | list) else [data], strict=False))
     logs = model.evaluate(**arguments, verbose=0, return_dict=True)
     return {name: float(np.mean(keras.ops.convert_to_numpy(x))) for name, x in logs.items()}
+
+
+def _batches(client: Client, task: Task, rng: np.random.Generator) -> list[np.ndarray]:
+    """The row numbers of each batch, for all local epochs."""
+    rows, batches = len(keras.tree.flatten(client.x)[0]), []
+    for _ in range(task.local_epochs):
+        order = rng.permutation(rows) if client.shuffle else np.arange(rows)
+        batches += np.split(order, range(task.batch_size, rows, task.batch_size))
+    return batches
 
 
 @contextlib.contextmanager

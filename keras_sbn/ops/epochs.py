@@ -1,31 +1,90 @@
-"""One pass of training over arrays, by the route that costs the backend least."""
+"""A short, repeatable spell of training, by the route that costs the backend least."""
 
+import contextlib
+import functools
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import keras
 import numpy as np
 
 
-def train_in_order(model: keras.Model, data: tuple[Any, ...], batch_size: int) -> float:
-    """Trains as `model.fit(*data, batch_size, shuffle=False)` does. Returns the mean loss.
+class SpareStep:
+    """A second compiled training step for a model, which leaves the model's own one alone."""
 
-    `data` is `(x, y, sample_weight)`; the last two may be None.
+    def __init__(self) -> None:
+        self._function = None
+
+    @contextlib.contextmanager
+    def installed(self, model: keras.Model) -> Iterator[None]:
+        """Within the block `model` trains with this step, which is compiled on first use."""
+        own, model.train_function = model.train_function, self._function
+        # JAX would take the same method for the same computation, and reuse its old trace.
+        is_disguised = keras.backend.backend() == "jax" and "train_step" not in vars(model)
+        if is_disguised:
+            vars(model)["train_step"] = functools.partial(model.train_step)
+        try:
+            yield
+        finally:
+            self._function, model.train_function = model.train_function, own
+            if is_disguised:
+                del vars(model)["train_step"]
+
+
+class _Batches(keras.utils.PyDataset):
+    def __init__(self, data: tuple[Any, ...], batches: Sequence[np.ndarray]) -> None:
+        super().__init__()
+        self.data = data if data[2] is not None else data[:2] if data[1] is not None else data[:1]
+        self.batches = batches
+
+    def __len__(self) -> int:
+        return len(self.batches)
+
+    def __getitem__(self, index: int) -> tuple[Any, ...]:
+        rows = self.batches[index]
+        return keras.tree.map_structure(lambda a: None if a is None else a[rows], self.data)
+
+
+def fit_rows(
+    model: keras.Model, data: tuple[Any, ...], batches: Sequence[np.ndarray], seed: int
+) -> float:
+    """Trains as one `fit` would, with these row numbers as its batches. Returns the mean loss.
+
+    `data` is `(x, y, sample_weight)`; the last two may be None. `seed` is for randomness that
+    the model's own seed states do not govern.
     """
-    x, y, weight = data
-    rows = len(keras.tree.flatten(x)[0])
-    # Each `fit` on TensorFlow first traces a tf.data pipeline, which outlasts a short epoch.
+    dataset = _Batches(data, batches)
     if keras.backend.backend() != "tensorflow":
-        history = model.fit(x, y, batch_size, sample_weight=weight, shuffle=False, verbose=0)
-        return float(history.history.get("loss", [np.nan])[-1])
-    total = 0.0
-    for start in range(0, rows, batch_size):
-        batch = take_rows(data, slice(start, start + batch_size))
-        logs = model.train_on_batch(*batch, return_dict=True)
-        total += logs.get("loss", np.nan) * min(batch_size, rows - start)
+        return fit_dataset(model, dataset, seed)
+    # Each `fit` on TensorFlow first traces a tf.data pipeline, which can outlast the training.
+    logs = (model.train_on_batch(*dataset[i], return_dict=True) for i in range(len(batches)))
+    losses = [log.get("loss", np.nan) for log in logs]
     model.optimizer.finalize_variable_values(model.trainable_weights)
-    return total / rows
+    return float(np.average(losses, weights=[len(rows) for rows in batches]))
 
 
-def take_rows(data: Any, rows: Any) -> Any:
-    """These rows of every array in a structure."""
-    return keras.tree.map_structure(lambda a: None if a is None else a[rows], data)
+def fit_dataset(model: keras.Model, dataset: Any, seed: int, epochs: int = 1) -> float:
+    """Trains on the batches in the order that `dataset` gives them. Returns the mean loss."""
+    with _global_seed(seed) as callbacks:
+        history = model.fit(dataset, epochs=epochs, shuffle=False, callbacks=callbacks, verbose=0)
+    return float(np.mean(history.history.get("loss", np.nan)))
+
+
+@contextlib.contextmanager
+def _global_seed(seed: int) -> Iterator[list[keras.callbacks.Callback]]:
+    """On torch, a `Dropout` that was given no seed ignores its own state for the global one."""
+    if keras.backend.backend() != "torch":
+        yield []
+        return
+    import torch
+
+    devices = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
+
+    def set_seed(logs: Any) -> None:
+        torch.default_generator.manual_seed(seed)
+        if devices:
+            torch.cuda.manual_seed(seed)
+
+    # Not before `fit`: a model's first one draws from the generator as it builds.
+    with torch.random.fork_rng(devices):
+        yield [keras.callbacks.LambdaCallback(on_train_begin=set_seed)]

@@ -5,8 +5,8 @@ Follows Brock et al., "High-performance large-scale image recognition without no
 """
 
 import math
+import numbers
 from collections.abc import Sequence
-from numbers import Real
 from typing import Any
 
 import keras
@@ -45,7 +45,7 @@ class AdaptiveGradientClipping(OptimizerWrapper):
     ) -> None:
         super().__init__(inner_optimizer, name)
         for argument, value in (("threshold", threshold), ("epsilon", epsilon)):
-            if not isinstance(value, Real) or not 0 < float(value) < math.inf:
+            if not isinstance(value, numbers.Real) or not 0 < float(value) < math.inf:
                 raise ValueError(
                     f"`{argument}` must be a positive, finite number. "
                     f"Received: {argument}={value!r}"

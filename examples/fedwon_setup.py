@@ -1,0 +1,99 @@
+"""The presets, learning rates and data of `fedwon.py`."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from keras_sbn import datasets
+
+DIGITS = ("mnist", "svhn", "usps", "synth_digits", "mnist_m")
+# The ten classes that FedBN's benchmark keeps.
+DOMAINNET_CLASSES = (
+    "bird", "feather", "headphones", "ice_cream", "teapot",
+    "tiger", "whale", "windmill", "wine_glass", "zebra",
+)  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Preset:
+    image_size: int
+    filters: tuple[int, ...]  # three make the digits CNN, five AlexNet
+    units: tuple[int, ...]
+    rounds: int
+    score_every: int
+    train_rows: int | None  # a domain, like the next
+    test_rows: int | None = None
+
+
+_DIGITS = {
+    "paper": Preset(28, (64, 64, 128), (2048, 512), 100, 10, 743),
+    "cpu": Preset(20, (16, 16, 32), (256, 128), 25, 5, 743, 1500),
+    "smoke": Preset(8, (4, 4, 4), (8,), 2, 1, 32, 16),
+}
+_PHOTOS = {
+    "paper": Preset(192, (64, 192, 384, 256, 256), (4096, 4096), 100, 10, None),
+    "cpu": Preset(64, (16, 32, 48, 32, 32), (128, 128), 30, 10, 64, 500),
+    "smoke": Preset(16, (4, 4, 4, 4, 4), (8,), 2, 1, 8, 8),
+}
+PRESETS = {
+    "digits": _DIGITS,
+    "office": _PHOTOS,
+    "domainnet": _PHOTOS,
+    "cifar10": {
+        "paper": replace(_DIGITS["paper"], image_size=32, train_rows=None),
+        "cpu": replace(_DIGITS["cpu"], rounds=20, train_rows=6000, test_rows=2000),
+        "smoke": replace(_DIGITS["smoke"], train_rows=128),
+    },
+}
+
+# The best rates under `--preset cpu --validate`, by data set and batch size.
+RATES: dict[tuple[str, int], dict[str, float]] = {}
+
+
+def default_rate(dataset: str, batch_size: int, method: str) -> float:
+    return RATES.get((dataset, batch_size), {}).get(method, 0.01)
+
+
+def load(name: str, folder: Path | None, preset: Preset) -> datasets.Dataset:
+    """The data set, with its domains as contexts."""
+    size = preset.image_size
+    if name == "domainnet":
+        return datasets.load(name, folder, image_size=size, channels=3, classes=DOMAINNET_CLASSES)
+    if name != "digits":
+        name = "office_caltech10" if name == "office" else name
+        return datasets.load(name, folder, image_size=size, channels=3)
+    present = ["mnist", "svhn"]  # all that tensorflow-datasets has
+    if folder is not None:
+        present = [n for n in DIGITS if (folder / n).is_dir() or (folder / f"{n}.npz").is_file()]
+    if not present:
+        return datasets.load(name, folder, image_size=size, channels=3)
+    if missing := [n for n in DIGITS if n not in present]:
+        print(f"Digit domains that were not found, and are left out: {', '.join(missing)}")
+    spare = 2 * (preset.test_rows or 1000)  # for --validate
+    return datasets.load_domains(
+        present,
+        folder,
+        image_size=size,
+        channels=3,
+        max_train=preset.train_rows and preset.train_rows + spare,
+        max_test=preset.test_rows,
+    )
+
+
+def cut(data: datasets.Dataset, preset: Preset, validate: bool) -> datasets.Dataset:
+    """Keeps the preset's rows of each domain. `validate` puts other training rows in the place
+    of the test rows: those beyond the preset's, or else the last fifth."""
+    train, test = [], []
+    for domain in range(len(data.context_names)):
+        rows = np.flatnonzero(data.context_train == domain)
+        count = min(preset.train_rows or len(rows), len(rows) * 4 // 5 if validate else len(rows))
+        train.append(rows[:count])
+        scored = rows[count:] if validate else np.flatnonzero(data.context_test == domain)
+        test.append(scored[: preset.test_rows])
+    source = "train" if validate else "test"
+    fields = {}
+    for field in ("x", "y", "context"):
+        fields[f"{field}_train"] = getattr(data, f"{field}_train")[np.concatenate(train)]
+        fields[f"{field}_test"] = getattr(data, f"{field}_{source}")[np.concatenate(test)]
+    return replace(data, **fields)

@@ -1,0 +1,69 @@
+"""A Flower app in which each site holds digits captured under one condition.
+
+A site's name is its condition: clean, dim, glare or paper. For your own task, change `make_model`
+and `load`. docs/flower.md has the commands.
+"""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import keras
+from flwr.app import Context
+from flwr.serverapp import Grid, ServerApp
+
+from keras_sbn import datasets, federated, models
+
+
+def make_model(config: Mapping[str, Any]) -> keras.Model:
+    keras.utils.set_random_seed(config["seed"])
+    with_bn = models.digits_cnn(
+        (16, 16, 1),
+        momentum=0.9,
+        preprocessing=keras.layers.Rescaling(1 / 127.5, offset=-1),
+        filters=(8, 8, 16),
+        units=(64,),
+    )
+    model = federated.Strategy(config["strategy"]).prepare(with_bn)
+    model.compile(
+        keras.optimizers.SGD(config["learning-rate"]),
+        keras.losses.SparseCategoricalCrossentropy(from_logits=True),
+        metrics=["accuracy"],
+    )
+    return model
+
+
+def load(context: Context) -> tuple[keras.Model, federated.Client]:
+    """Runs on a site. Its data never leaves this process."""
+    data = datasets.load_simulated_digits().select(str(context.node_config["name"]))
+    client = federated.Client(
+        data.x_train, data.y_train, validation_data=(data.x_test, data.y_test)
+    )
+    return make_model(context.run_config), client
+
+
+client_app = federated.flower_client_app(load)
+server_app = ServerApp()
+
+
+@server_app.main()
+def main(grid: Grid, context: Context) -> None:
+    config: Mapping[str, Any] = context.run_config
+    out = Path(config["out"]).expanduser()
+    server = federated.FlowerServer(
+        grid,
+        make_model(config),
+        config["clients"].split(),
+        config["strategy"],
+        rounds=config["rounds"],
+        batch_size=config["batch-size"],
+        fraction=config["fraction"],
+        seed=config["seed"],
+        timeout=config["timeout"],
+        checkpoint=out / "checkpoint.npz",
+    )
+    server.run()
+    scores = json.dumps(server.evaluate(), indent=2)
+    print(scores)
+    (out / "scores.json").write_text(scores)

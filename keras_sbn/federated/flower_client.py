@@ -1,0 +1,108 @@
+"""A site of a federation on Flower."""
+
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import keras
+
+from keras_sbn.extras import import_extra
+from keras_sbn.federated import checkpoint as checkpoints
+from keras_sbn.federated import flower_records as records
+from keras_sbn.federated.client import Client
+from keras_sbn.federated.strategy import as_strategy, shared_keys
+from keras_sbn.federated.training import Task, Trainer, evaluate
+from keras_sbn.federated.weights import Weights, mismatch
+
+Loader = Callable[[Any], tuple[keras.Model, Client]]
+
+
+def flower_client_app(load: Loader) -> Any:
+    """Returns the Flower `ClientApp` that answers a `FlowerServer`.
+
+    The SuperNode's node config must hold `name`, the site's name, and `state`, a folder. Under
+    `state/name` the site keeps its local weights, and `FlowerServer.evaluate` has it write
+    `model.weights.h5` there.
+
+    Args:
+        load: A function from Flower's `Context` to the compiled model and the site's `Client`.
+            Flower starts a process for each message, so it is called for each.
+    """
+    if not callable(load):
+        raise TypeError(f"`load` must be a function of Flower's context. Received: {load=}")
+    flower = records.flower()
+    app = import_extra("flwr.clientapp", "flower").ClientApp()
+
+    def reply(message: Any, **content: Any) -> Any:
+        return flower.Message(flower.RecordDict(content), reply_to=message)
+
+    @app.query()
+    def tell_name(message: Any, context: Any) -> Any:
+        return reply(message, site=flower.ConfigRecord({"name": _read_config(context)[0]}))
+
+    @app.train()
+    def train(message: Any, context: Any) -> Any:
+        site, task = _Site(load, message.content, context), Task(**message.content["task"])
+        trainer = Trainer(site.model, site.weights, site.strategy)
+        with trainer.borrow(task):
+            update, local = trainer.train(site.name, site.client, task, site.start)
+        if local:
+            state = checkpoints.Checkpoint(site.run, local={site.name: local})
+            checkpoints.save(site.state_file(task.round), state)
+        metrics = flower.MetricRecord({"num-examples": update.num_samples, "loss": update.loss})
+        return reply(message, weights=records.pack_arrays(update.weights), metrics=metrics)
+
+    @app.evaluate()
+    def score(message: Any, context: Any) -> Any:
+        site = _Site(load, message.content, context)
+        site.weights.write(site.start)
+        with checkpoints.replacing(site.folder / "model.weights.h5") as temporary:
+            site.model.save_weights(temporary)
+        return reply(message, metrics=flower.MetricRecord(evaluate(site.model, site.client)))
+
+    return app
+
+
+class _Site:
+    """The model, the data and the weights to start from, for one message."""
+
+    def __init__(self, load: Loader, content: Any, context: Any) -> None:
+        self.name, self.folder = _read_config(context)
+        self.run, since = str(content["run"]["id"]), int(content["run"]["since"])
+        if not re.fullmatch("[0-9a-f]{32}", self.run):  # it becomes part of a path
+            raise ValueError(f"A run's id must be 32 hexadecimal digits. Received: {self.run!r}")
+        loaded = load(context)
+        if not (isinstance(loaded, tuple) and len(loaded) == 2 and isinstance(loaded[1], Client)):
+            raise TypeError(f"`load` must return a model and a `Client`. Received: {loaded!r:.200}")
+        self.model, self.client = loaded
+        self.weights = Weights(self.model)
+        self.strategy = as_strategy(records.unpack_strategy(content["strategy"]), self.model)
+
+        self.start = records.unpack_arrays(content["weights"])
+        if since and len(shared_keys(self.strategy, self.weights)) < len(self.weights.variables):
+            # The site cannot know whether its last update was used, so the server says which
+            # round to go on from. Files before that one will not be asked for again.
+            if not self.state_file(since).exists():
+                raise FileNotFoundError(
+                    f"The local weights of round {since} are gone: {self.state_file(since)}"
+                )
+            self.start |= checkpoints.load(self.state_file(since)).local[self.name]
+            for path in self.state_file(since).parent.glob("round-*.npz"):
+                if int(path.stem.removeprefix("round-")) < since:
+                    path.unlink()
+        if fault := mismatch(self.start, self.weights.variables):
+            raise ValueError(f"The site's model is not the server's, where {fault}.")
+
+    def state_file(self, round: int) -> Path:
+        return self.folder / self.run / f"round-{round:d}.npz"
+
+
+def _read_config(context: Any) -> tuple[str, Path]:
+    name, state = (context.node_config.get(key) for key in ("name", "state"))
+    if not (isinstance(name, str) and isinstance(state, str) and name and state):
+        raise ValueError(
+            'The SuperNode needs `--node-config \'name="NAME" state="FOLDER"\'`. '
+            f"Received: {name=}, {state=}"
+        )
+    return name, Path(state).expanduser() / name

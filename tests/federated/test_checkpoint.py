@@ -1,0 +1,116 @@
+import json
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import keras
+import numpy as np
+import pytest
+from keras import layers
+
+from keras_sbn.federated import Simulation, load_weights
+from tests.federated import killed_run
+from tests.federated.cases import assert_weights, clients, compiled, data
+
+pytestmark = pytest.mark.one_backend
+
+# Round 1 of `pinned_run`. It is never rewritten: a new format needs a migration and a new file.
+PINNED = Path(__file__).with_name("format_1.checkpoint")
+
+
+def pinned_run(checkpoint, **options):
+    model = compiled(layers.BatchNormalization(momentum=0.5))
+    options = {"rounds": 2, "checkpoint": checkpoint, **options}
+    return Simulation(model, clients("north", "south/east"), "fedbn", **options)
+
+
+def contents(path):
+    with np.load(path, allow_pickle=False) as file:
+        entries = dict(file)
+    return json.loads(entries.pop("header").tobytes()), entries
+
+
+def test_a_killed_run_resumes_to_the_same_weights(tmp_path):
+    path = tmp_path / "new folder" / "run.npz"
+    command = [sys.executable, "-m", killed_run.__name__, str(path)]
+    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    assert done.returncode == -signal.SIGKILL, done.stderr
+    resumed, whole = killed_run.start(path), killed_run.start(None)
+    assert len(resumed.history) == 2
+    for run in (resumed, whole):
+        run.run()
+    for name in "abc":
+        assert_weights(resumed.model_for(name).get_weights(), whole.model_for(name).get_weights())
+    assert list(path.parent.iterdir()) == [path]
+
+
+def test_format_1_resumes(tmp_path):
+    run = pinned_run(shutil.copy(PINNED, tmp_path))
+    assert [record["clients"] for record in run.history] == [["north", "south/east"]]
+    kernel = contents(PINNED)[1]["global/1.Dense.0"]
+    np.testing.assert_array_equal(run.model_for("north").get_weights()[4], kernel)
+    run.run()
+    mean = run.model_for("south/east").get_weights()[2]
+    np.testing.assert_allclose(mean, 0.75 * data(1)[0].mean(0), atol=1e-6)
+
+
+def test_format_1_is_what_is_written(tmp_path):
+    pinned_run(tmp_path / "run.npz").run(until=1)
+    (header, entries), (old_header, old_entries) = contents(tmp_path / "run.npz"), contents(PINNED)
+    for each in (header, old_header):
+        assert len(each.pop("run")) == 32 and each["history"][0].pop("loss") > 0
+    assert header == old_header
+    assert {key: (x.shape, x.dtype) for key, x in entries.items()} == {
+        key: (x.shape, x.dtype) for key, x in old_entries.items()
+    }
+
+
+def test_load_weights():
+    model = compiled(layers.BatchNormalization())
+    load_weights(model, PINNED, client="south/east")
+    np.testing.assert_allclose(model.get_weights()[2], data(1)[0].mean(0) / 2, atol=1e-6)
+    with pytest.raises(ValueError, match=r"\['north', 'south/east'\].*client=None"):
+        load_weights(model, PINNED)
+    with pytest.raises(ValueError, match="`model` must be built like the one in"):
+        load_weights(compiled(), PINNED, client="north")
+
+
+def test_bfloat16_and_adapted_weights_survive(tmp_path):
+    def make():
+        keras.config.set_dtype_policy("bfloat16")
+        return compiled(layers.Normalization(dtype="float32"))
+
+    model, other, x = make(), make(), data(3)[0]
+    model.layers[0].adapt(x)
+    Simulation(model, clients("a", "b"), "fedavg", rounds=1, checkpoint=tmp_path / "run").run()
+    load_weights(other, tmp_path / "run")
+    assert_weights(*([m.predict(x, verbose=0).astype("float32")] for m in (model, other)))
+
+
+def test_another_runs_checkpoint_is_refused_and_kept(tmp_path):
+    path = shutil.copy(PINNED, tmp_path)
+    with pytest.raises(ValueError, match="batch_size was 32 and is now 8; seed was 0 and is now 1"):
+        pinned_run(path, seed=1, batch_size=8)
+    wider = compiled(layers.BatchNormalization(), layers.Dense(4))
+    with pytest.raises(ValueError, match="its model is another"):
+        Simulation(wider, clients("north", "south/east"), "fedbn", rounds=2, checkpoint=path)
+    assert Path(path).read_bytes() == PINNED.read_bytes()
+
+
+@pytest.mark.parametrize("damage", ["cut", "empty", "flipped", "pickle", "newer"])
+def test_a_file_that_cannot_be_read_is_refused_and_kept(damage, tmp_path):
+    path, good, (header, entries) = tmp_path / "run.npz", PINNED.read_bytes(), contents(PINNED)
+    if damage in ("pickle", "newer"):
+        text = json.dumps({**header, "format": 2 if damage == "newer" else 1})
+        entries["global/1.Dense.0"] = np.array([{}], object)
+        np.savez(path, header=np.frombuffer(text.encode(), "uint8"), **entries)
+    else:
+        flipped = good.replace(entries["global/1.Dense.0"].tobytes(), bytes(24))
+        path.write_bytes({"cut": good[:-99], "empty": b"", "flipped": flipped}[damage])
+    before = path.read_bytes()
+    reason = {"newer": "format is 2, not 1", "pickle": "allow_pickle", "flipped": "CRC"}
+    with pytest.raises(ValueError, match=f"run.npz is not a checkpoint.*{reason.get(damage, '')}"):
+        pinned_run(path)
+    assert path.read_bytes() == before

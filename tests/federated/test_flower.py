@@ -1,0 +1,147 @@
+"""The real `ClientApp` and `FlowerServer`, joined by a grid in this process that can misbehave."""
+
+import itertools
+import shutil
+
+import keras
+import numpy as np
+import pytest
+from keras import layers
+
+from keras_sbn.federated import Client, FlowerServer, Simulation, Strategy, flower_client_app
+from tests.federated.cases import assert_weights, compiled, data, with_bn
+
+pytestmark = pytest.mark.flower
+flwr = pytest.importorskip("flwr.app")
+
+
+@pytest.fixture(autouse=True)
+def _as_in_a_server_app(monkeypatch):
+    from flwr.supercore.task_identity import TaskIdentity
+
+    for name in ("run_id", "node_id", "task_id"):
+        monkeypatch.setattr(TaskIdentity, f"_{name}", 1)
+
+
+def sites(names):
+    return {name: Client(*data(ord(name) % 3), validation_data=data(5)) for name in names}
+
+
+class Grid:
+    """`tamper(name, reply)` may return another reply to a train message, or None for none."""
+
+    def __init__(self, folder, names, make_model):
+        self.folder, self.nodes = folder, dict(enumerate(names, start=10))
+        self.app = flower_client_app(lambda c: (make_model(), sites(names)[c.node_config["name"]]))
+        self.tamper = lambda name, reply: reply
+        self.traffic, self.ids = [], itertools.count()
+
+    def get_node_ids(self):
+        return list(self.nodes)
+
+    def send_and_receive(self, messages, timeout):
+        replies = []
+        for message in reversed(messages):
+            message.metadata.__dict__["_message_id"] = str(next(self.ids))
+            node = message.metadata.dst_node_id
+            config = {"name": self.nodes[node], "state": str(self.folder)}
+            try:
+                reply = self.app(message, flwr.Context(1, node, config, flwr.RecordDict(), {}))
+            except Exception as error:
+                reply = flwr.Message(flwr.Error(2, str(error)), reply_to=message)
+            if message.metadata.message_type == "train":
+                reply = self.tamper(self.nodes[node], reply)
+            replies += [] if reply is None else [reply]
+        self.traffic += replies
+        return replies
+
+
+def test_sites_keep_their_state_through_a_lost_reply_and_a_restart(tmp_path):
+    model, options = with_bn(seed=1), {"rounds": 3, "batch_size": 4}
+    grid = Grid(tmp_path, "ab", lambda: model)
+    path = tmp_path / "server.npz"
+    server = FlowerServer(grid, with_bn(), ["b", "a"], "fedbn", checkpoint=path, **options)
+    server.run(until=1)
+    # Site b trains in round 2, but is not heard, so it must not go on from there.
+    grid.tamper = lambda name, reply: None if name == "b" else reply
+    with pytest.warns(UserWarning, match="Round 2 left out client 'b': no reply within 3600 s"):
+        server.run(until=2)
+    grid.tamper, grid.nodes = lambda name, reply: reply, {21: "b", 22: "a"}
+    server = FlowerServer(grid, with_bn(2), ["a", "b"], "fedbn", checkpoint=path, **options)
+    server.run()
+    scores = server.evaluate()
+
+    clients = sites("ab")
+    expected, x = Simulation(with_bn(), clients, "fedbn", **options), clients["b"].x
+    expected.run(until=1)
+    clients["b"].x = x * np.nan
+    with pytest.warns(UserWarning):
+        expected.run(until=2)
+    clients["b"].x = x
+    expected.run()
+    assert scores == expected.evaluate()
+    for name in "ab":
+        model.load_weights(tmp_path / name / "model.weights.h5")
+        assert_weights(model.get_weights(), expected.model_for(name).get_weights())
+        assert [path.name for path in (tmp_path / name).glob("*/*")] == ["round-3.npz"]
+    sent = {key for reply in grid.traffic for key in reply.content.get("weights", ())}
+    assert sent == {"1.Dense.0", "1.Dense.1"}
+
+    shutil.rmtree(tmp_path / "a")
+    with pytest.warns(UserWarning, match="client 'a': .*local weights of round 3 are gone"):
+        assert list(server.evaluate()) == ["b"]
+
+
+@pytest.mark.parametrize(
+    "strategy", [Strategy("fedwon", clipping=0.01), Strategy("fedwon", clipping=None)], ids=repr
+)
+def test_a_strategys_options_reach_the_sites(strategy, tmp_path):
+    model, expected = compiled(layers.Dense(2)), compiled(layers.Dense(2))
+    grid = Grid(tmp_path, "a", lambda: compiled(layers.Dense(2), seed=1))
+    FlowerServer(grid, model, ["a"], strategy, rounds=1).run()
+    Simulation(expected, sites("a"), strategy, rounds=1).run()
+    assert_weights(model.get_weights(), expected.get_weights())
+
+
+def test_each_fault_names_its_site_and_the_round_goes_on(tmp_path):
+    def tamper(name, reply):
+        weights = reply.content["weights"]
+        match name:
+            case "b":
+                weights["0.Dense.1"] = flwr.Array(np.full(2, np.nan, "float32"))
+            case "c":
+                weights["0.Dense.1"] = flwr.Array(np.ones(3, "float32"))
+            case "d":
+                reply.content["metrics"]["num-examples"] = -1
+            case "e":
+                weights["0.Dense.1"] = flwr.Array("float32", (2,), "numpy.ndarray", b"garbage")
+            case "f":
+                del reply.content["metrics"]
+            case "g":
+                return None
+        return reply
+
+    model, expected, site_model = compiled(), compiled(), compiled(seed=1)
+    grid = Grid(tmp_path, "abcdefgza", lambda: site_model)
+    grid.tamper = tamper
+    server = FlowerServer(grid, model, list("abcdefgh"), "fedavg", rounds=2, timeout=0.01)
+    with pytest.warns(UserWarning) as caught:
+        server.run(until=1)
+    reasons = {
+        "b": "NaN", "c": "shape (3,)", "d": "sample count", "e": "cannot be read",
+        "f": "cannot be read", "g": "no reply", "h": "not connected",
+    }  # fmt: skip
+    rejected = server.history[0]["rejected"]
+    assert list(rejected) == list(reasons) and all(reasons[n] in rejected[n] for n in reasons)
+    text = " ".join(str(warning.message) for warning in caught)
+    assert "'z' is not in `clients`" in text and "Node 18 has the name of an earlier one" in text
+    Simulation(expected, sites("a"), "fedavg", rounds=1).run()
+    assert_weights(model.get_weights(), expected.get_weights())
+
+    grid.nodes, grid.tamper = {30: "a"}, lambda name, reply: reply
+    site_model = keras.Sequential([keras.Input((3,)), layers.Dense(5)])
+    message = (
+        "(?s)Round 2 has no usable update.*'a': it failed: The site's model is not the server's"
+    )
+    with pytest.warns(UserWarning), pytest.raises(RuntimeError, match=message):
+        server.run()
