@@ -10,7 +10,7 @@ from importlib import metadata, util
 from pathlib import Path
 
 BACKENDS = {"jax": "jax", "tf-graph": "tensorflow", "tf-xla": "tensorflow", "torch": "torch"}
-PARTS = ["layers", "scaling", "steps", "memory"]
+PARTS = ["layers", "scaling", "steps", "views", "memory"]
 
 
 def measure(mode: str, part: str, seconds: float, devices: set[str]) -> dict[str, float]:

@@ -17,6 +17,17 @@ class Copy(keras.Layer):
         return inputs * 2.0
 
 
+class InTraining(keras.Model):
+    """Runs a layer as in training, through the compiled function of `predict`."""
+
+    def __init__(self, layer: keras.Layer) -> None:
+        super().__init__()
+        self.layer = layer
+
+    def call(self, inputs: Any) -> Any:
+        return self.layer(inputs, training=True)
+
+
 class LoopOfBatchNormalization(keras.Layer):
     """One Keras BN a context. It is given its rows in advance, which a real one would not be."""
 

@@ -13,7 +13,7 @@ from benchmarks import baselines
 from benchmarks.memory import peak_bytes
 from benchmarks.steps import Step, layer_step
 from benchmarks.timing import medians
-from keras_sbn import SupervisedBatchNormalization, WSConv2D
+from keras_sbn import StrongAugmentation, SupervisedBatchNormalization, WSConv2D
 
 CONTEXTS = 20
 IMAGES, TOKENS, ROWS = (128, 32, 32, 64), (256, 144, 64), (256, 512)
@@ -106,6 +106,14 @@ def whole_steps(mode: str, seconds: float) -> Iterator[Row]:
     yield "WSConv2D over Conv2D", ratio(ws, plain, seconds / 2)
 
 
+def augmentation(mode: str, seconds: float) -> Iterator[Row]:
+    images = np.random.default_rng(0).uniform(0, 255, (192, 32, 32, 3)).astype("float32")
+    model = baselines.InTraining(StrongAugmentation())
+    model.compile(jit_compile=mode in ("jax", "tf-xla"))
+    times = medians({"view": lambda: model.predict_on_batch(images)}, seconds / 2)
+    yield "StrongAugmentation, ms a 32x32 image", times["view"] / len(images)
+
+
 def memory(mode: str, method: str) -> Iterator[Row]:
     for rows in (CONTEXTS, IMAGES[0], 10 * IMAGES[0]):  # The first loads the compiler.
         x, upstream = (ops.repeat(noise((1, *IMAGES[1:])), rows, 0) for _ in range(2))
@@ -120,9 +128,8 @@ def main(mode: str, part: str, seconds: float) -> None:
     if part in ("bn", "sbn"):
         rows = memory(mode, part)
     else:
-        rows = {"layers": layer_times, "scaling": scaling, "steps": whole_steps}[part](
-            mode, seconds
-        )
+        parts = {"layers": layer_times, "steps": whole_steps, "views": augmentation}
+        rows = {**parts, "scaling": scaling}[part](mode, seconds)
     print(json.dumps({"device": keras.distribution.list_devices()[0], "rows": dict(rows)}))
 
 

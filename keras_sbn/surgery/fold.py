@@ -8,6 +8,7 @@ import keras
 import numpy as np
 from keras import KerasTensor, layers, ops, tree
 
+from keras_sbn.layers.image_augmentation import ImageAugmentation
 from keras_sbn.layers.kmeans_assignment import KMeansAssignment
 from keras_sbn.layers.position_embedding import PositionEmbedding
 from keras_sbn.layers.supervised_batch_normalization import SupervisedBatchNormalization
@@ -47,6 +48,7 @@ def fold(model: keras.Model, context: int | None = None) -> keras.Model:
     norms = [x for x in found if isinstance(x, SBN)]
     k = _check_context(context, norms, model)
     replacements: dict[Any, Any] = {old: _stock_layer(old, k) for old in found}
+    replacements.update(dict.fromkeys(find_layers(model, ImageAugmentation)))  # idle at inference
 
     # Whatever else reads the context, such as an embedding of it, is fed the constant.
     graph = inline(model)
