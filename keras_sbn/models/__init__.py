@@ -1,6 +1,8 @@
 """The papers' networks, each with a choice of normalization."""
 
 from keras_sbn.models.cnn import cifar_cnn
+from keras_sbn.models.fedwon_networks import alexnet, digits_cnn
 from keras_sbn.models.transformer import vit
+from keras_sbn.models.resnet import wide_resnet
 
-__all__ = ["cifar_cnn", "vit"]
+__all__ = ["alexnet", "cifar_cnn", "digits_cnn", "vit", "wide_resnet"]

@@ -1,4 +1,4 @@
-"""The scripts for Tables I and III, on small made-up data."""
+"""The scripts for Tables I to III, on small made-up data."""
 
 import csv
 
@@ -6,9 +6,7 @@ import keras
 import numpy as np
 import pytest
 
-pytestmark = pytest.mark.skipif(
-    keras.backend.backend() == "jax", reason="JAX spends over a minute compiling these networks"
-)
+pytestmark = pytest.mark.one_backend
 
 
 def write_noise(path, classes):
@@ -75,3 +73,38 @@ def test_vit_cifar100(example, tmp_path, monkeypatch, predicted):
     assert (known == np.arange(32) % 4).all() and (unknown == -1).all()
     curves = (tmp_path / "out" / "curves.csv").read_text()
     assert curves.count("training error") == curves.count("validation error") == 4
+
+
+def test_adamatch_never_reads_the_targets_training_labels(example, tmp_path, monkeypatch):
+    for name in ("home", "away"):
+        write_noise(tmp_path / f"{name}.npz", 4)
+        with np.load(tmp_path / f"{name}.npz") as file:
+            arrays = {key: file[key] for key in file if "context" not in key}
+        np.savez(tmp_path / f"{name}.npz", **arrays)
+    script, flags = example("adamatch"), ["--source", "home", "--target", "away"]
+    first = tmp_path / "first"
+    script.main(
+        [
+            "--data",
+            str(tmp_path),
+            "--preset",
+            "smoke",
+            "--out",
+            str(first),
+            *flags,
+            "--methods",
+            "sbn",
+        ]
+    )
+
+    np.savez(tmp_path / "away.npz", **{**arrays, "y_train": arrays["y_train"][::-1]})
+    rows = run_twice(script, tmp_path, monkeypatch, *flags, "--methods", "sbn", "source-only")
+    assert [(row["method"], row["setting"], row["epoch"], row["context"]) for row in rows] == [
+        (method, "home to away", epoch, context)
+        for method in ("sbn", "source-only")
+        for epoch in "12"
+        for context in ("home", "away")
+    ]
+    curves = (tmp_path / "out" / "curves.csv").read_text()
+    assert curves.startswith((first / "curves.csv").read_text())
+    assert curves.count("pseudo-labels kept") == 2

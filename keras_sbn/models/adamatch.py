@@ -1,0 +1,290 @@
+"""AdaMatch (Berthelot, Roelofs, Sohn, Carlini and Kurakin), after its official algorithm.
+
+It departs in three places: the running means are exponential, the weight average warms up and
+covers moving statistics, and the strong view is not learned. The whole step is `call` and
+`compute_loss`, so each backend's own `train_step` runs it.
+"""
+
+from collections.abc import Callable
+from numbers import Integral, Real
+from typing import Any
+
+import keras
+from keras import ops
+from keras.saving import deserialize_keras_object, serialize_keras_object
+
+from keras_sbn.layers.random_shift import RandomShift
+from keras_sbn.layers.strong_augmentation import StrongAugmentation
+from keras_sbn.models import classifier as classifiers
+from keras_sbn.models.arguments import check_counts
+from keras_sbn.models.domain_batches import DomainBatches, make_view
+from keras_sbn.models.weight_average import WeightAverage, add_state
+from keras_sbn.ops import Tensor, backend, pseudo_labels
+
+View = Callable[[Tensor], Tensor]
+
+
+@keras.saving.register_keras_serializable(package="keras_sbn")
+class AdaMatch(keras.Model):
+    """Trains a classifier on a labelled source domain and an unlabelled target domain.
+
+        loss = mean of the source's loss on its weak and strong view
+               + ramp * the strong target view's loss on the weak view's confident guesses
+
+    Compile it with an optimizer, and fit it on `DomainBatches`. `predict` and `evaluate` take
+    target images and use the averaged weights, which `fit` also leaves in `classifier`.
+
+    Args:
+        classifier: A Functional or Sequential model to logits or a softmax. It may have a second
+            input for context ids.
+        total_steps: The length of the whole run. The ramp takes its first half.
+        weak: A layer or function of a batch of images. By default `RandomShift()`.
+        strong: The same. By default `StrongAugmentation()`.
+        threshold: A guess is kept if it is this many times as sure as the mean source row.
+        target_weight: The weight of the target's loss at the top of the ramp.
+        align: Whether to pull the guesses' class frequencies towards the source's.
+        alignment_momentum: Of the running means of the source's and the target's predictions.
+        interpolate: Whether to mix the labelled rows' logits with those of a pass without the
+            unlabelled rows. None skips that pass where it would give the same logits.
+        average_momentum: Of the weight average. 0 keeps the latest weights.
+        source_context, target_context: The ids that the classifier's context input gets.
+        seed: For the interpolation and the default views.
+    """
+
+    def __init__(
+        self,
+        classifier: keras.Model,
+        total_steps: int,
+        *,
+        weak: View | None = None,
+        strong: View | None = None,
+        threshold: float = 0.9,
+        target_weight: float = 1.0,
+        align: bool = True,
+        alignment_momentum: float = 0.98,
+        interpolate: bool | None = None,
+        average_momentum: float = 0.999,
+        source_context: int = 0,
+        target_context: int = 1,
+        seed: int | None = None,
+        **kwargs: Any,
+    ) -> None:
+        # Mixed precision is the classifier's own affair; losses and averages stay in float32.
+        super().__init__(**{**kwargs, "dtype": "float32"})
+        self.num_classes = classifiers.check_classifier(classifier)
+        check_counts(total_steps=total_steps)
+        _check_contexts(classifier, source_context=source_context, target_context=target_context)
+        for name, view in (("weak", weak), ("strong", strong)):
+            if isinstance(view, type) or not (view is None or callable(view)):
+                raise TypeError(f"`{name}` must be a layer or function. Received: {name}={view!r}")
+        seeds = [None if seed is None else seed + offset for offset in (1, 2)]
+        self.classifier = classifier
+        self.total_steps = int(total_steps)
+        self.weak = RandomShift(seed=seeds[0], dtype="float32") if weak is None else weak
+        self.strong = (
+            StrongAugmentation(seed=seeds[1], dtype="float32") if strong is None else strong
+        )
+        self.threshold = _number("threshold", threshold, 1)
+        self.target_weight = _number("target_weight", target_weight, float("inf"))
+        self.align = bool(align)
+        self.alignment_momentum = _number("alignment_momentum", alignment_momentum, 1)
+        self.interpolate = interpolate
+        self.average_momentum = _number("average_momentum", average_momentum, 1)
+        self.source_context, self.target_context = int(source_context), int(target_context)
+        self.seed = seed
+
+        self.generator = keras.random.SeedGenerator(seed)
+        self.kept = keras.metrics.Mean(name="kept")
+        self.step = add_state(self, "step", (), 0, "int")
+        even = 1 / self.num_classes
+        self.source_mean = add_state(self, "source_mean", (self.num_classes,), even)
+        self.target_mean = add_state(self, "target_mean", (self.num_classes,), even)
+        self._average = WeightAverage(classifier.weights, name="average")
+        self.built = True
+
+    def compile(self, optimizer: Any = "rmsprop", loss: Any = None, **kwargs: Any) -> None:
+        """As in Keras. `loss` is the labelled rows', on logits; by default the cross-entropy."""
+        if loss is None:
+            loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+        config = loss.get_config() if isinstance(loss, keras.Loss) else {}
+        if isinstance(loss, str) or not config.get("from_logits", True):
+            raise ValueError(
+                "`loss` gets logits, also from a classifier that ends in a softmax: leave it out, "
+                f"or pass a loss object with `from_logits=True`. Received: loss={loss!r}"
+            )
+        optimizer = keras.optimizers.get(optimizer)
+        if (
+            kwargs.get("auto_scale_loss", True)
+            and classifiers.computes_in_float16(self.classifier)
+            and not isinstance(optimizer, keras.optimizers.LossScaleOptimizer)
+        ):
+            optimizer = keras.optimizers.LossScaleOptimizer(optimizer)
+        super().compile(optimizer, loss, **kwargs)
+
+    def compile_from_config(self, config: dict[str, Any]) -> None:
+        self.compile(**deserialize_keras_object(config))
+        self.optimizer.build(self.trainable_variables)
+
+    def fit(self, x: Any = None, *args: Any, **kwargs: Any) -> keras.callbacks.History:
+        """Keras's `fit`. It goes on from the latest weights, and ends with `apply_average`."""
+        if isinstance(x, DomainBatches):
+            x.check_labels(self.num_classes)
+        if self._average.applied.numpy() and self.step.numpy():
+            self._average.trade(self.classifier.weights)
+        history = super().fit(x, *args, **kwargs)
+        self.apply_average()
+        return history
+
+    def apply_average(self) -> None:
+        """Puts the averaged weights in `classifier`, as after loading a checkpoint of a run."""
+        if not self._average.applied.numpy():
+            self._average.trade(self.classifier.weights)
+
+    def call(self, inputs: Any, training: bool | None = None) -> Any:
+        if isinstance(inputs, dict) and "labelled" in inputs:
+            return self._logits_of_views(inputs, bool(training))
+        if training:
+            raise ValueError(
+                "AdaMatch trains on batches that hold both domains: pass `fit` a "
+                '`DomainBatches(x_source, y_source, x_target)`, or batches `({"labelled": ..., '
+                '"unlabelled": ...}, labels)`.'
+            )
+        if not keras.tree.is_nested(inputs):
+            inputs = classifiers.pack(self.classifier, inputs, _ids(inputs, self.target_context))
+        averages = self._average.read(self.classifier.weights)
+        outputs = classifiers.call_aside(self.classifier, inputs, False, averages)
+        return classifiers.to_logits(self.classifier, outputs)
+
+    def _logits_of_views(self, batch: dict[str, Tensor], training: bool) -> dict[str, Tensor]:
+        """Logits for "labelled" and, if the batch has it, "unlabelled": weak rows, then strong."""
+        images = self._views(batch, "labelled")
+        context = _ids(batch["labelled"], self.source_context)
+        if "from_target" in batch:
+            from_target = ops.cast(batch["from_target"], "bool")
+            context = backend.where(from_target, self.target_context, context)
+        context = ops.concatenate([context, context])
+        if "unlabelled" not in batch:
+            return {"labelled": self._logits(images, context, training)}
+
+        alone = None
+        if training and self._needs_second_pass(batch):
+            inputs = classifiers.pack(self.classifier, images, context)
+            outputs = classifiers.call_aside(self.classifier, inputs, True)
+            alone = classifiers.to_logits(self.classifier, outputs)
+        targets = self._views(batch, "unlabelled")
+        joint = self._logits(
+            ops.concatenate([images, targets]),
+            ops.concatenate([context, _ids(targets, self.target_context)]),
+            training,
+        )
+        count = ops.shape(images)[0]
+        labelled = joint[:count]
+        if alone is not None:
+            share = keras.random.uniform(ops.shape(alone), dtype="float32", seed=self.generator)
+            labelled = labelled + share * (alone - labelled)
+        return {"labelled": labelled, "unlabelled": joint[count:]}
+
+    def _views(self, batch: dict[str, Tensor], key: str) -> Tensor:
+        views = []
+        for name, view in (("weak", self.weak), ("strong", self.strong)):
+            ready = batch.get(f"{key}_{name}")
+            made = make_view(view, ops.cast(batch[key], "float32")) if ready is None else ready
+            views.append(ops.cast(made, "float32"))
+        return ops.concatenate(views)
+
+    def _logits(self, images: Tensor, context: Tensor, training: bool) -> Tensor:
+        inputs = classifiers.pack(self.classifier, images, context)
+        return classifiers.to_logits(self.classifier, self.classifier(inputs, training=training))
+
+    def _needs_second_pass(self, batch: dict[str, Tensor]) -> bool:
+        if self.interpolate is not None:
+            return bool(self.interpolate)
+        mixed = "from_target" in batch or self.source_context == self.target_context
+        return not classifiers.keeps_contexts_apart(self.classifier, contexts_differ=not mixed)
+
+    def compute_loss(
+        self,
+        x: Any = None,
+        y: Any = None,
+        y_pred: Any = None,
+        sample_weight: Any = None,
+        training: bool = True,
+    ) -> Tensor:
+        if not isinstance(y_pred, dict):
+            return super().compute_loss(x, y, y_pred, sample_weight, training)
+        both = [
+            None if rows is None else ops.concatenate([rows, rows]) for rows in (y, sample_weight)
+        ]
+        loss = super().compute_loss(x, both[0], y_pred["labelled"], both[1], training)
+        step = ops.cast(self.step, "float32")
+        if "unlabelled" in y_pred:
+            weight = self.target_weight * pseudo_labels.ramp(step / self.total_steps)
+            loss = loss + weight * self._target_loss(y_pred, training)
+        if training:
+            rate = pseudo_labels.averaging_rate(step, self.average_momentum)
+            self._average.update(self.classifier.weights, rate)
+            self.step.assign_add(1)
+        return loss
+
+    def _target_loss(self, logits: dict[str, Tensor], training: bool) -> Tensor:
+        weak, strong = ops.split(logits["unlabelled"], 2)
+        source = ops.softmax(ops.stop_gradient(ops.split(logits["labelled"], 2)[0]))
+        guesses = ops.softmax(ops.stop_gradient(weak))
+        means = []
+        for variable, rows in ((self.source_mean, source), (self.target_mean, guesses)):
+            old = ops.convert_to_tensor(variable)
+            new = old + (1 - self.alignment_momentum) * (ops.mean(rows, axis=0) - old)
+            # One overflow under loss scaling must not spoil the mean for good.
+            means.append(backend.where(ops.all(ops.isfinite(new)), new, old))
+            if training:
+                variable.assign(means[-1])
+        if self.align:
+            guesses = pseudo_labels.align(guesses, *means)
+        kept = pseudo_labels.confident(guesses, source, self.threshold)
+        self.kept.update_state(kept)
+        loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True, dtype="float32")
+        return loss(ops.argmax(guesses, axis=1), strong, sample_weight=kept)
+
+    def compute_metrics(
+        self, x: Any, y: Any, y_pred: Any, sample_weight: Any = None
+    ) -> dict[str, Tensor]:
+        guessed = isinstance(y_pred, dict) and "unlabelled" in y_pred
+        if isinstance(y_pred, dict):
+            y_pred = ops.split(y_pred["labelled"], 2)[0]
+        logs = super().compute_metrics(x, y, y_pred, sample_weight)
+        return {name: value for name, value in logs.items() if guessed or name != self.kept.name}
+
+    def get_config(self) -> dict[str, Any]:
+        config = {name: serialize_keras_object(getattr(self, name)) for name in _PARTS}
+        return {"name": self.name, **config, **{name: getattr(self, name) for name in _OPTIONS}}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> "AdaMatch":
+        parts = {name: deserialize_keras_object(config[name], custom_objects) for name in _PARTS}
+        return cls(**{**config, **parts})
+
+
+_PARTS = ("classifier", "weak", "strong")
+_OPTIONS = (
+    *("total_steps", "threshold", "target_weight", "align", "alignment_momentum", "interpolate"),
+    *("average_momentum", "source_context", "target_context", "seed"),
+)
+
+
+def _ids(rows: Tensor, context: int) -> Tensor:
+    return ops.full((ops.shape(rows)[0],), context, dtype="int32")
+
+
+def _number(name: str, value: Any, most: float) -> float:
+    if not (isinstance(value, Real) and 0 <= float(value) <= most):
+        raise ValueError(f"`{name}` must be a number from 0 to {most}. Received: {name}={value!r}")
+    return float(value)
+
+
+def _check_contexts(classifier: keras.Model, **ids: Any) -> None:
+    layers = classifiers.context_layers(classifier)
+    count = min((layer.num_contexts for layer in layers), default=2**31)
+    for name, value in ids.items():
+        if not (isinstance(value, Integral) and 0 <= int(value) < count):
+            rule = f"below the classifier's num_contexts={count}" if layers else "not negative"
+            raise ValueError(f"`{name}` must be an id, {rule}. Received: {name}={value!r}")

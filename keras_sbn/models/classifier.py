@@ -1,0 +1,118 @@
+"""A user's classifier as AdaMatch calls it: images and a context in, logits out."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+from keras import ops, tree
+
+from keras_sbn.layers.supervised_batch_normalization import SupervisedBatchNormalization
+from keras_sbn.ops import Tensor
+from keras_sbn.surgery.finding import sublayers
+
+
+def check_classifier(classifier: Any) -> int:
+    """Raises unless AdaMatch can train `classifier`. Returns its number of classes."""
+    if not isinstance(classifier, keras.Model) or not getattr(classifier, "inputs", None):
+        raise ValueError(
+            "`classifier` must be a Functional model, or a Sequential one that starts with a "
+            "`keras.Input`. Wrap a subclassed one as `keras.Model(inputs, model(inputs))`. "
+            f"Received: classifier={classifier!r}"
+        )
+    inputs = [tuple(x.shape) for x in classifier.inputs]
+    if len(inputs) > 2 or (len(inputs) == 2 and sum(map(_holds_ids, classifier.inputs)) != 1):
+        raise ValueError(
+            "`classifier` must take one input, or that and context ids of shape (N,) or (N, 1). "
+            f"Received: inputs of shapes {inputs}"
+        )
+    outputs = [tuple(y.shape) for y in classifier.outputs]
+    if len(outputs) != 1 or len(outputs[0]) != 2 or (outputs[0][1] or 0) < 2:
+        raise ValueError(
+            "`classifier` must have one output of shape (N, classes), with at least two classes. "
+            f"Received: outputs of shapes {outputs}"
+        )
+    return outputs[0][1]
+
+
+def takes_context(classifier: keras.Model) -> bool:
+    return len(classifier.inputs) == 2
+
+
+def context_layers(classifier: keras.Model) -> list[SupervisedBatchNormalization]:
+    return [x for x in sublayers(classifier) if isinstance(x, SupervisedBatchNormalization)]
+
+
+def keeps_contexts_apart(classifier: keras.Model, *, contexts_differ: bool) -> bool:
+    """Whether some rows' outputs in training are the same with and without the other rows.
+
+    Dropout and batch statistics show as state, so there must be none besides SBN's.
+    """
+    layers = context_layers(classifier) if contexts_differ and takes_context(classifier) else []
+    harmless = {id(weight) for layer in layers for weight in layer.weights}
+    return all(id(variable) in harmless for variable in classifier.non_trainable_variables)
+
+
+def computes_in_float16(classifier: keras.Model) -> bool:
+    return any(layer.dtype_policy.name == "mixed_float16" for layer in sublayers(classifier))
+
+
+def pack(classifier: keras.Model, images: Tensor, context: Tensor) -> Any:
+    """The classifier's inputs, in its own structure."""
+    if isinstance(classifier, keras.Sequential):
+        return images
+    flat = [
+        ops.reshape(ops.cast(context, x.dtype), (-1, *x.shape[1:]))
+        if takes_context(classifier) and _holds_ids(x)
+        else images
+        for x in classifier.inputs
+    ]
+    return tree.pack_sequence_as(classifier.input, flat)
+
+
+def to_logits(classifier: keras.Model, outputs: Any) -> Tensor:
+    """The output in float32, and its logarithm if it is a softmax."""
+    output = ops.cast(tree.flatten(outputs)[0], "float32")
+    return ops.log(output + 1e-30) if _ends_in_softmax(classifier) else output
+
+
+def call_aside(
+    classifier: keras.Model, inputs: Any, training: bool, weights: Sequence[Tensor] | None = None
+) -> Any:
+    """A call that changes no weight, optionally with other values for `classifier.weights`."""
+    own = {id(weight) for weight in classifier.weights}
+    swapped = (
+        {} if weights is None else dict(zip(map(id, classifier.weights), weights, strict=True))
+    )
+    trainable, state = (
+        [swapped.get(id(variable), variable) for variable in group]
+        for group in (classifier.trainable_variables, classifier.non_trainable_variables)
+    )
+    outputs, after = classifier.stateless_call(trainable, state, inputs, training=training)
+    if training:  # Seeds move on, so that the next pass draws anew.
+        for variable, value in zip(classifier.non_trainable_variables, after, strict=True):
+            if id(variable) not in own:
+                variable.assign(value)
+    return outputs
+
+
+def _ends_in_softmax(model: keras.Model) -> bool:
+    steps = (
+        model.layers if isinstance(model, keras.Sequential) else getattr(model, "operations", [])
+    )
+    for last in reversed(steps or model.layers):
+        if isinstance(last, keras.Model):
+            return _ends_in_softmax(last)
+        activation = getattr(last, "activation", None)
+        # The classes behind `keras.ops` are not public.
+        kind = type(last).__name__
+        if kind == "Softmax" or activation is keras.activations.softmax:
+            return True
+        # A cast to float32 may follow the softmax, as mixed precision asks.
+        passes_on = kind == "Activation" and activation is keras.activations.linear
+        if not (passes_on or kind in ("Cast", "Identity", "Flatten", "Reshape")):
+            break
+    return False
+
+
+def _holds_ids(x: keras.KerasTensor) -> bool:
+    return tuple(x.shape[1:]) in [(), (1,)]

@@ -1,0 +1,177 @@
+"""Batches of two domains for AdaMatch."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import numpy as np
+
+from keras_sbn.models.arguments import check_counts
+
+
+class DomainBatches(keras.utils.PyDataset):
+    """Pairs labelled source rows with unlabelled target rows, for `AdaMatch.fit`.
+
+    Each set is read in shuffled passes of its own, which run on across epochs. So the lengths may
+    differ, every batch is full, and all rows of a set are used equally often.
+
+    Args:
+        x_source, y_source: The source's inputs, and their classes as integers.
+        x_target: The target's inputs, without labels. None trains on the labelled rows alone.
+        labelled_target: A few more target rows with their classes, `(x, y)`.
+        batch_size: Source rows in a batch.
+        target_batch_size: Unlabelled rows in a batch; by default three times `batch_size`.
+        labelled_target_batch_size: Rows of `labelled_target` in a batch; by default a quarter of
+            `batch_size`.
+        steps_per_epoch: By default, one pass over the source.
+        weak, strong: Views to make here, on the host, in place of AdaMatch's own: for functions
+            of NumPy batches, and layers that the backend cannot compile.
+        seed: For the order of the rows. None draws it from NumPy's global generator.
+        **kwargs: Those of `keras.utils.PyDataset`, such as `workers`.
+    """
+
+    def __init__(
+        self,
+        x_source: Any,
+        y_source: Any,
+        x_target: Any,
+        *,
+        labelled_target: tuple[Any, Any] | None = None,
+        batch_size: int = 64,
+        target_batch_size: int | None = None,
+        labelled_target_batch_size: int | None = None,
+        steps_per_epoch: int | None = None,
+        weak: Callable[[Any], Any] | None = None,
+        strong: Callable[[Any], Any] | None = None,
+        seed: int | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        check_counts(batch_size=batch_size)
+        x_source = _check_rows("x_source", x_source)
+        sizes = {
+            "target_batch_size": (target_batch_size, 3 * batch_size),
+            "labelled_target_batch_size": (labelled_target_batch_size, -(-batch_size // 4)),
+            "steps_per_epoch": (steps_per_epoch, -(-len(x_source) // batch_size)),
+        }
+        chosen = {name: usual if given is None else given for name, (given, usual) in sizes.items()}
+        check_counts(**chosen)
+        seed = np.random.randint(2**31) if seed is None else seed
+        self._steps, self._epoch = chosen["steps_per_epoch"], 0
+        self._views = {name: v for name, v in (("weak", weak), ("strong", strong)) if v is not None}
+
+        y_source = _check_labels("y_source", y_source, len(x_source))
+        self._labelled = [(x_source, y_source, _Order(len(x_source), batch_size, [seed, 0]))]
+        if labelled_target is not None:
+            if not (isinstance(labelled_target, tuple | list) and len(labelled_target) == 2):
+                raise TypeError(
+                    "`labelled_target` must be a pair `(x, y)`. "
+                    f"Received: a {type(labelled_target).__name__}"
+                )
+            x = _check_rows("labelled_target", labelled_target[0], like=x_source)
+            y = _check_labels("labelled_target", labelled_target[1], len(x))
+            order = _Order(len(x), chosen["labelled_target_batch_size"], [seed, 1])
+            self._labelled.append((x, y, order))
+        self._unlabelled = None
+        if x_target is not None:
+            x = _check_rows("x_target", x_target, like=x_source)
+            self._unlabelled = x, _Order(len(x), chosen["target_batch_size"], [seed, 2])
+
+    def __len__(self) -> int:
+        return self._steps
+
+    def __getitem__(self, index: int) -> tuple[dict[str, np.ndarray], np.ndarray]:
+        if not 0 <= index < self._steps:
+            raise IndexError(f"`index` must be from 0 to {self._steps - 1}. Received: {index}")
+        step = self._epoch * self._steps + index
+        parts = [(x[rows], y[rows]) for x, y, order in self._labelled for rows in [order.at(step)]]
+        images, labels = map(np.concatenate, zip(*parts, strict=True))
+        batch = {"labelled": images}
+        if self._unlabelled is not None:
+            x, order = self._unlabelled
+            batch["unlabelled"] = x[order.at(step)]
+        for key in list(batch):
+            for name, view in self._views.items():
+                made = make_view(view, batch[key].astype("float32"))
+                batch[f"{key}_{name}"] = np.asarray(keras.ops.convert_to_numpy(made), "float32")
+        if len(parts) > 1:
+            batch["from_target"] = np.arange(len(labels)) >= len(parts[0][1])
+        return batch, labels
+
+    def on_epoch_end(self) -> None:
+        self._epoch += 1
+
+    def check_labels(self, num_classes: int) -> None:
+        """Raises if a label is beyond the classifier's outputs, which compiled code lets pass."""
+        highest = max(y.max() for _, y, _ in self._labelled)
+        if highest >= num_classes:
+            raise ValueError(
+                f"The classifier has {num_classes} outputs, so labels must be from 0 to "
+                f"{num_classes - 1}. Received: a label of {highest}"
+            )
+
+
+def make_view(view: Callable[..., Any], images: Any) -> Any:
+    """Applies a layer, in training mode, or a plain function."""
+    if not isinstance(view, keras.Layer):
+        return view(images)
+    # Some layers wrap `__call__` and take no `training` there.
+    parameters = inspect.signature(view.call).parameters
+    return view(images, training=True) if "training" in parameters else view(images)
+
+
+class _Order:
+    """An endless run of shuffled passes over `count` rows, cut into batches."""
+
+    def __init__(self, count: int, batch_size: int, seed: list[int]) -> None:
+        self.count, self.batch_size, self.seed = count, batch_size, seed
+        self.passes: dict[int, np.ndarray] = {}
+
+    def at(self, step: int) -> np.ndarray:
+        start = step * self.batch_size
+        numbers, places = np.divmod(np.arange(start, start + self.batch_size), self.count)
+        return np.concatenate([self._pass(n)[places[numbers == n]] for n in np.unique(numbers)])
+
+    def _pass(self, number: int) -> np.ndarray:
+        order = self.passes.get(number)
+        if order is None:
+            order = np.random.default_rng([*self.seed, number]).permutation(self.count)
+            # `fit` shuffles an epoch's batches, so it moves between a few passes.
+            self.passes = {**dict(list(self.passes.items())[-3:]), number: order}
+        return order
+
+
+def _check_rows(name: str, x: Any, like: np.ndarray | None = None) -> np.ndarray:
+    if isinstance(x, tuple | dict):
+        advice = " Target labels belong in `labelled_target`." if name == "x_target" else ""
+        raise TypeError(f"`{name}` must be one array. Received: a {type(x).__name__}.{advice}")
+    x = keras.ops.convert_to_numpy(x) if keras.ops.is_tensor(x) else np.asarray(x)
+    if x.ndim < 2 or not len(x) or x.dtype.kind not in "buif":
+        raise ValueError(
+            f"`{name}` must be an array of numbers with at least one row and two axes. "
+            f"Received: shape {x.shape}, dtype {x.dtype}"
+        )
+    if like is not None and x.shape[1:] != like.shape[1:]:
+        raise ValueError(
+            f"The rows of `{name}` must have the shape of the source's, {like.shape[1:]}. "
+            f"Received: {x.shape[1:]}"
+        )
+    if not np.isfinite([x.min(), x.max()]).all():
+        row = np.flatnonzero(~np.isfinite(x).reshape(len(x), -1).all(1))[0]
+        raise ValueError(f"`{name}` must be finite. Received: NaN or inf in row {row}")
+    return x
+
+
+def _check_labels(name: str, y: Any, count: int) -> np.ndarray:
+    y = keras.ops.convert_to_numpy(y) if keras.ops.is_tensor(y) else np.asarray(y)
+    if y.shape not in [(count,), (count, 1)]:
+        raise ValueError(
+            f"`{name}` must hold one class, not one-hot, for each of the {count} rows. "
+            f"Received: labels of shape {y.shape}"
+        )
+    y = y.ravel()
+    bad = y if y.dtype.kind not in "buif" else y[~((y >= 0) & (y < 2**31) & (y == np.floor(y)))]
+    if len(bad):
+        raise ValueError(f"`{name}` must hold integers from 0. Received: the label {bad[0]!r}")
+    return y.astype("int32")
