@@ -4,15 +4,21 @@ from keras_sbn.ops import startup  # noqa: F401
 
 # isort: split
 
-from keras_sbn import datasets, models
+from keras_sbn import datasets, federated, models
 from keras_sbn.callbacks.kmeans_contexts import KMeansContexts
 from keras_sbn.callbacks.recalibrate import Recalibrate
+from keras_sbn.evaluation.compare import compare
 from keras_sbn.evaluation.plot_contexts import plot_contexts
 from keras_sbn.layers.kmeans_assignment import KMeansAssignment
 from keras_sbn.layers.mixture_normalization import MixtureNormalization
 from keras_sbn.layers.mode_normalization import ModeNormalization
+from keras_sbn.layers.random_shift import RandomShift
+from keras_sbn.layers.strong_augmentation import StrongAugmentation
 from keras_sbn.layers.supervised_batch_normalization import SupervisedBatchNormalization
 from keras_sbn.layers.ws_conv2d import WSConv2D
+from keras_sbn.models.adamatch import AdaMatch
+from keras_sbn.models.domain_batches import DomainBatches
+from keras_sbn.optimizers.adaptive_gradient_clipping import AdaptiveGradientClipping
 from keras_sbn.surgery.add_context import add_context
 from keras_sbn.surgery.convert import convert
 from keras_sbn.surgery.fold import fold
@@ -22,16 +28,23 @@ from keras_sbn.surgery.to_norm_free import to_norm_free
 __version__ = "0.1.0"
 
 __all__ = [
+    "AdaMatch",
+    "AdaptiveGradientClipping",
+    "DomainBatches",
     "KMeansAssignment",
     "KMeansContexts",
     "MixtureNormalization",
     "ModeNormalization",
+    "RandomShift",
     "Recalibrate",
+    "StrongAugmentation",
     "SupervisedBatchNormalization",
     "WSConv2D",
     "add_context",
+    "compare",
     "convert",
     "datasets",
+    "federated",
     "fold",
     "models",
     "plot_contexts",

@@ -46,11 +46,15 @@ class Rewriter:
     """Makes one new model. What was shared in the original is shared in the result.
 
     `replacements` maps a layer to a new layer, to a function of its input, or to None to
-    remove it. New layers come out built, and the caller gives them their weights.
+    remove it. New layers come out built, and the caller gives them their weights. With `fresh`,
+    the copies' trainable weights come from their initializers.
     """
 
-    def __init__(self, replacements: Mapping[Layer, Callable[..., Any] | None]) -> None:
+    def __init__(
+        self, replacements: Mapping[Layer, Callable[..., Any] | None], *, fresh: bool = False
+    ) -> None:
         self._replacements = replacements
+        self._fresh = fresh
         self._copies: dict[Any, Any] = {}
         self._awaiting_state: dict[Any, Layer] = {}
         self._nested: dict[keras.Model, tuple[Draft, keras.Model]] = {}
@@ -146,7 +150,11 @@ class Rewriter:
             if len(operation.weights) < len(old.weights):
                 # Its `build` leaves sublayers to be built by their first call, so trace one.
                 keras.Operation.compute_output_spec(operation, *args, **kwargs)
+            initial = [weight.numpy().copy() for weight in operation.weights if self._fresh]
             self._pairs += reversed(copy_state(old, operation))
+            for before, after, value in zip(old.weights, operation.weights, initial, strict=False):
+                if before.trainable:
+                    after.assign(value)
         return outputs
 
     def _build(self, draft: Draft) -> keras.Model:

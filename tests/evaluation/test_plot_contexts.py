@@ -8,6 +8,8 @@ import pytest
 from keras_sbn import SupervisedBatchNormalization as SBN
 from keras_sbn.evaluation.plot_contexts import plot_contexts
 
+pytestmark = pytest.mark.one_backend
+
 pyplot = pytest.importorskip("matplotlib.pyplot")
 
 

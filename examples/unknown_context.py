@@ -1,0 +1,86 @@
+"""Ways to predict with an SBN model when the context is not known, beside BN.
+
+eq4         the layer's own -1: each layer forms its own posterior
+shared      one posterior for all layers, from the first layer's statistics
+classifier  a small context classifier, whose probabilities are the memberships
+hard        the same classifier's most likely context
+"""
+
+import argparse
+from collections import defaultdict
+
+import keras
+import numpy as np
+import quickstart
+from keras import layers
+from scipy.special import softmax
+
+from keras_sbn import SupervisedBatchNormalization, datasets
+
+
+def shared_posterior(model: keras.Model, images: np.ndarray) -> np.ndarray:
+    """Eq. 4's posterior at the first norm, whose input does not depend on the context."""
+    norm = next(x for x in model.layers if isinstance(x, SupervisedBatchNormalization))
+    x = keras.Model(model.inputs[0], norm.input[0]).predict(images, batch_size=256, verbose=0)
+    mean, variance = norm.moving_mean.numpy(), norm.moving_variance.numpy() + norm.epsilon
+    squares = (x.mean(axis=(1, 2))[:, None] - mean) ** 2 + x.var(axis=(1, 2))[:, None]
+    terms = x.shape[1] * x.shape[2] * (squares / variance + np.log(variance))
+    return softmax(np.log(norm.priors.numpy()) - 0.5 * terms.sum(axis=2), axis=1)
+
+
+def context_classifier(data: datasets.Dataset, epochs: int) -> keras.Model:
+    model = keras.Sequential([keras.Input(data.x_train.shape[1:]), layers.Rescaling(1 / 255)])
+    for filters in (8, 16):
+        model.add(layers.Conv2D(filters, 3, strides=2, activation="relu"))
+    model.add(layers.GlobalAveragePooling2D())
+    model.add(layers.Dense(len(data.context_names), "softmax"))
+    model.compile(keras.optimizers.Adam(1e-2), "sparse_categorical_crossentropy")
+    model.fit(data.x_train, data.context_train, batch_size=64, epochs=epochs, verbose=0)
+    return model
+
+
+def with_memberships(model: keras.Model, num_contexts: int) -> keras.Model:
+    """The same layers, fed `(N, K)` memberships in place of ids."""
+    images, soft = keras.Input(model.inputs[0].shape[1:]), keras.Input((num_contexts,))
+    return keras.models.clone_model(model, [images, soft], clone_function=lambda layer: layer)
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--data", help="as in quickstart.py; by default its embedded digits")
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0], help="one run a seed")
+    parser.add_argument("--epochs", type=int, default=8, help="default: %(default)s")
+    args = parser.parse_args(argv)
+    if args.data is None:
+        data = datasets.load_simulated_digits()
+    else:
+        domains = ["mnist", "usps", "svhn", "mnist_m"]
+        data = datasets.load_domains(domains, args.data, image_size=24, max_train=2000)
+
+    x, size = data.x_test, len(data.context_names)
+    results, found = defaultdict(list), defaultdict(list)
+    for seed in args.seeds:
+        bn, sbn = (quickstart.train(method, data, args.epochs, seed) for method in ("bn", "sbn"))
+        soft = with_memberships(sbn, size)
+        guesses = context_classifier(data, args.epochs).predict(x, batch_size=256, verbose=0)
+        shared = shared_posterior(sbn, x)
+        for method, model, inputs in [
+            ("bn", bn, x),
+            ("sbn, ids known", sbn, [x, data.context_test]),
+            ("eq4", sbn, [x, np.full(len(x), -1)]),
+            ("shared", soft, [x, shared]),
+            ("classifier", soft, [x, guesses]),
+            ("hard", sbn, [x, guesses.argmax(axis=1)]),
+        ]:
+            results[method].append(quickstart.accuracies(model, inputs, data))
+        for method, memberships in (("shared", shared), ("classifier", guesses)):
+            found[method].append(100 * np.mean(memberships.argmax(axis=1) == data.context_test))
+    quickstart.print_table([*data.context_names, "mean"], results)
+    for method, shares in found.items():
+        print(f"{method} names the context of {np.mean(shares):.1f}% of the rows")
+
+
+if __name__ == "__main__":
+    main()
