@@ -11,10 +11,18 @@ nox.options.reuse_venv = "yes"
 ROOT = Path(__file__).parent
 # Each backend is tested without the other two, so that a stray import fails.
 BACKENDS = {
-    "jax": [".[jax]", "jax2onnx"],
+    "jax": [".[jax,flower]", "jax2onnx"],
     "tensorflow": [".[tensorflow,datasets]", "tf2onnx", "ai-edge-litert"],
     "torch": [".[torch]", "torch==2.13.0", "onnxscript"],
 }
+# The markers that each backend leaves to the others; pyproject.toml explains them.
+LEFT_OUT = {
+    "jax": "several_backends or one_backend",
+    "tensorflow": "several_backends or one_backend or flower",
+    "torch": "several_backends or flower",
+}
+# Most of a JAX test's time goes into machine code for tensors too small to gain from it.
+TEST_ENV = {"OMP_NUM_THREADS": "1", "JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
 TEST_TOOLS = [".[onnx,plot,serve]", "pytest", "pytest-xdist", "httpx", "pillow", "pandas"]
 
 
@@ -41,8 +49,8 @@ def tests(session: nox.Session, backend: str) -> None:
     # Workers would compete for a GPU's memory: pass `-- -n 0` there.
     workers = ["-n", str(min(os.cpu_count() or 1, 4)), "--dist", "loadfile"]
     session.run(
-        *("pytest", "-q", "-m", "not several_backends", *workers, *session.posargs),
-        env={"KERAS_BACKEND": backend, "OMP_NUM_THREADS": "1"},
+        *("pytest", "-q", "-m", f"not ({LEFT_OUT[backend]})", *workers, *session.posargs),
+        env={"KERAS_BACKEND": backend, **TEST_ENV},
     )
 
 
@@ -65,6 +73,18 @@ def interop(session: nox.Session) -> None:
             session.run("python", "-c", typed)
     install(session, ".[tensorflow]", *TEST_TOOLS)
     session.run("pytest", "-q", "-m", "several_backends", *session.posargs)
+
+
+@nox.session
+def oldest(session: nox.Session) -> None:
+    """The oldest Keras that we support, which is also the newest that keras-cv imports on."""
+    install(session, ".[keras-cv]", "keras~=3.15.0", "pytest")
+    session.run("python", "-c", "import keras_cv")  # or its tests would be skipped
+    tests = session.posargs or [
+        *("tests/models/adamatch", "tests/saved", "tests/layers/sbn/test_equations.py"),
+        *("tests/surgery/test_convert.py", "-m", "not (several_backends or one_backend)"),
+    ]
+    session.run("pytest", "-q", *tests, env={"KERAS_BACKEND": "tensorflow", **TEST_ENV})
 
 
 @nox.session(default=False)

@@ -3,6 +3,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+pytestmark = pytest.mark.one_backend
+
 LABELS = np.array([0, 0, 0, 1])
 RIGHT, HALF_RIGHT = np.eye(2)[LABELS], np.eye(2)[[0, 1, 1, 1]]
 

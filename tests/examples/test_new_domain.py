@@ -1,8 +1,11 @@
 import csv
 
 import numpy as np
+import pytest
 
 from keras_sbn import datasets
+
+pytestmark = pytest.mark.one_backend
 
 DOMAINS = ["mnist", "usps", "mnist_m", "svhn"]
 
