@@ -32,7 +32,7 @@ class Preset:
 PRESETS = {
     "paper": Preset(),
     "cpu": Preset(
-        image_size=32, filters=(16, 32, 32, 64), epochs=16, score_every=4, batch_size=125,
+        image_size=24, filters=(16, 32, 32, 64), epochs=10, score_every=5, batch_size=100,
         momentum=0.9, cosine_decay=True, max_train=6000, max_test=2000,
     ),
     "smoke": Preset(

@@ -34,7 +34,7 @@ class Preset:
 PRESETS = {
     "paper": Preset(),
     "cpu": Preset(
-        image_size=32, epochs=20, batch_size=250, cosine_decay=True, small_gamma=True,
+        image_size=32, epochs=16, batch_size=250, cosine_decay=True, small_gamma=True,
         max_train=10000, max_test=2000,
         network=dict(
             patch_size=8, depth=3, key_dim=16, head_units=(512, 256), head_dropout=0.2, momentum=0.9
