@@ -20,6 +20,7 @@ from keras_sbn.models.arguments import check_counts
 from keras_sbn.models.domain_batches import DomainBatches, make_view
 from keras_sbn.models.weight_average import WeightAverage, add_state
 from keras_sbn.ops import Tensor, backend, pseudo_labels
+from keras_sbn.ops.keras_cv_view import KerasCvView, wrap_keras_cv
 
 View = Callable[[Tensor], Tensor]
 
@@ -80,10 +81,11 @@ class AdaMatch(keras.Model):
         seeds = [None if seed is None else seed + offset for offset in (1, 2)]
         self.classifier = classifier
         self.total_steps = int(total_steps)
-        self.weak = RandomShift(seed=seeds[0], dtype="float32") if weak is None else weak
-        self.strong = (
-            StrongAugmentation(seed=seeds[1], dtype="float32") if strong is None else strong
-        )
+        if weak is None:
+            weak = RandomShift(seed=seeds[0], dtype="float32")
+        if strong is None:
+            strong = StrongAugmentation(seed=seeds[1], dtype="float32")
+        self._weak, self._strong = wrap_keras_cv(weak), wrap_keras_cv(strong)
         self.threshold = _number("threshold", threshold, 1)
         self.target_weight = _number("target_weight", target_weight, float("inf"))
         self.align = bool(align)
@@ -129,6 +131,8 @@ class AdaMatch(keras.Model):
         """Keras's `fit`. It goes on from the latest weights, and ends with `apply_average`."""
         if isinstance(x, DomainBatches):
             x.check_labels(self.num_classes)
+            on_host = {n: v for n, v in self._views().items() if isinstance(v, KerasCvView)}
+            x = x.with_views(on_host) if on_host else x
         if self._average.applied.numpy() and self.step.numpy():
             self._average.trade(self.classifier.weights)
         history = super().fit(x, *args, **kwargs)
@@ -157,7 +161,7 @@ class AdaMatch(keras.Model):
 
     def _logits_of_views(self, batch: dict[str, Tensor], training: bool) -> dict[str, Tensor]:
         """Logits for "labelled" and, if the batch has it, "unlabelled": weak rows, then strong."""
-        images = self._views(batch, "labelled")
+        images = self._both_views(batch, "labelled")
         context = _ids(batch["labelled"], self.source_context)
         if "from_target" in batch:
             from_target = ops.cast(batch["from_target"], "bool")
@@ -171,7 +175,7 @@ class AdaMatch(keras.Model):
             inputs = classifiers.pack(self.classifier, images, context)
             outputs = classifiers.call_aside(self.classifier, inputs, True)
             alone = classifiers.to_logits(self.classifier, outputs)
-        targets = self._views(batch, "unlabelled")
+        targets = self._both_views(batch, "unlabelled")
         joint = self._logits(
             ops.concatenate([images, targets]),
             ops.concatenate([context, _ids(targets, self.target_context)]),
@@ -184,9 +188,12 @@ class AdaMatch(keras.Model):
             labelled = labelled + share * (alone - labelled)
         return {"labelled": labelled, "unlabelled": joint[count:]}
 
-    def _views(self, batch: dict[str, Tensor], key: str) -> Tensor:
+    def _views(self) -> dict[str, Any]:
+        return {"weak": self._weak, "strong": self._strong}
+
+    def _both_views(self, batch: dict[str, Tensor], key: str) -> Tensor:
         views = []
-        for name, view in (("weak", self.weak), ("strong", self.strong)):
+        for name, view in self._views().items():
             ready = batch.get(f"{key}_{name}")
             made = make_view(view, ops.cast(batch[key], "float32")) if ready is None else ready
             views.append(ops.cast(made, "float32"))
@@ -255,7 +262,8 @@ class AdaMatch(keras.Model):
         return {name: value for name, value in logs.items() if guessed or name != self.kept.name}
 
     def get_config(self) -> dict[str, Any]:
-        config = {name: serialize_keras_object(getattr(self, name)) for name in _PARTS}
+        views = {n: v.layer if isinstance(v, KerasCvView) else v for n, v in self._views().items()}
+        config = serialize_keras_object({"classifier": self.classifier, **views})
         return {"name": self.name, **config, **{name: getattr(self, name) for name in _OPTIONS}}
 
     @classmethod

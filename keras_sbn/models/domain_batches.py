@@ -1,5 +1,6 @@
 """Batches of two domains for AdaMatch."""
 
+import copy
 import inspect
 from collections.abc import Callable
 from typing import Any
@@ -8,6 +9,7 @@ import keras
 import numpy as np
 
 from keras_sbn.models.arguments import check_counts
+from keras_sbn.ops.keras_cv_view import wrap_keras_cv
 
 
 class DomainBatches(keras.utils.PyDataset):
@@ -58,8 +60,10 @@ class DomainBatches(keras.utils.PyDataset):
         chosen = {name: usual if given is None else given for name, (given, usual) in sizes.items()}
         check_counts(**chosen)
         seed = np.random.randint(2**31) if seed is None else seed
-        self._steps, self._epoch = chosen["steps_per_epoch"], 0
-        self._views = {name: v for name, v in (("weak", weak), ("strong", strong)) if v is not None}
+        self._steps = chosen["steps_per_epoch"]
+        self._epoch = [0]  # in a list, so that `with_views` shares it
+        views = {"weak": weak, "strong": strong}
+        self._views = {name: wrap_keras_cv(v) for name, v in views.items() if v is not None}
 
         y_source = _check_labels("y_source", y_source, len(x_source))
         self._labelled = [(x_source, y_source, _Order(len(x_source), batch_size, [seed, 0]))]
@@ -84,7 +88,7 @@ class DomainBatches(keras.utils.PyDataset):
     def __getitem__(self, index: int) -> tuple[dict[str, np.ndarray], np.ndarray]:
         if not 0 <= index < self._steps:
             raise IndexError(f"`index` must be from 0 to {self._steps - 1}. Received: {index}")
-        step = self._epoch * self._steps + index
+        step = self._epoch[0] * self._steps + index
         parts = [(x[rows], y[rows]) for x, y, order in self._labelled for rows in [order.at(step)]]
         images, labels = map(np.concatenate, zip(*parts, strict=True))
         batch = {"labelled": images}
@@ -100,7 +104,13 @@ class DomainBatches(keras.utils.PyDataset):
         return batch, labels
 
     def on_epoch_end(self) -> None:
-        self._epoch += 1
+        self._epoch[0] += 1
+
+    def with_views(self, views: dict[str, Callable[[Any], Any]]) -> "DomainBatches":
+        """The same batches, also making those of `views` that are not made yet."""
+        other = copy.copy(self)
+        other._views = {**views, **self._views}
+        return other
 
     def check_labels(self, num_classes: int) -> None:
         """Raises if a label is beyond the classifier's outputs, which compiled code lets pass."""

@@ -5,7 +5,7 @@ from scipy import ndimage
 
 from keras_sbn import RandomShift, StrongAugmentation, fold
 from keras_sbn.ops.augmentation import NUM_DRAWS, strong_view
-from tests.running import COMPILED, in_mode, to_numpy, to_tensors
+from tests.running import COMPILED, in_mode, only_on, to_numpy, to_tensors
 
 NONE = dict.fromkeys(["geometry", "clutter", "blur", "color", "invert", "cutout"], 0.0)
 IMAGES = np.random.default_rng(0).uniform(0, 255, (40, 10, 12, 3)).astype("float32")
@@ -32,6 +32,16 @@ def test_draws_differ_by_sample_and_by_compiled_step(kind):
     assert first.shape == copies.shape and len(np.unique(first, axis=0)) > 8
     assert not np.allclose(first, second)
     assert copies.min() - 1e-3 <= first.min() and first.max() <= copies.max() + 1e-3
+
+
+@only_on("tensorflow")
+def test_a_graph_with_free_sizes():
+    import tensorflow as tf
+
+    views = RandomShift(), StrongAugmentation(**{**NONE, "invert": 1}, value_range=(0, 255))
+    signature = [tf.TensorSpec((None, None, None, 3))]
+    graph = tf.function(lambda x: views[1](views[0](x)), input_signature=signature)
+    np.testing.assert_allclose(graph(np.full((2, 5, 7, 3), 55, "float32")), 200, atol=0.01)
 
 
 @pytest.mark.one_backend

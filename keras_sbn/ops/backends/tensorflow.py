@@ -78,7 +78,7 @@ def on_all_replicas(flag: Tensor) -> Tensor:
 
 def gather(table: Tensor, ids: Tensor) -> Tensor:
     # The reshape makes the gradient dense, which forward mode needs.
-    return tf.gather(tf.reshape(table, table.shape), ids)
+    return tf.gather(tf.reshape(table, ops.shape(table)), ids)
 
 
 def cast(x: Tensor, dtype: str) -> Tensor:
