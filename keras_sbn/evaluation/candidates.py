@@ -31,6 +31,12 @@ def check_model(model: keras.Model) -> list[BatchNormalization]:
             "`model` must be a classifier with one output, of shape (N, classes) or (N, 1). "
             f"Received: outputs of shapes {shapes}"
         )
+    for method in ("train_step", "compute_loss"):
+        if getattr(type(model), method) is not getattr(keras.Model, method):
+            raise ValueError(
+                f"`model` must train by Keras's own step, because its copies do, but "
+                f"{describe(model)} overrides `{method}`."
+            )
     if not model.compiled or model.optimizer is None or model.loss is None:
         raise ValueError(
             "`model` must be compiled with an optimizer and a loss, which its copies train with."
@@ -61,12 +67,8 @@ def make_candidates(
 
 
 def _compile_like(model: keras.Model, copy: keras.Model) -> None:
-    optimizer = model.optimizer
-    inner = getattr(optimizer, "inner_optimizer", optimizer)
-    parts = [inner, getattr(inner, "_learning_rate", None)]
+    optimizer = _copy_optimizer(model.optimizer, model, copy)
     config = model.get_compile_config()
-    with keras.saving.custom_object_scope({type(x).__name__: type(x) for x in parts}):
-        optimizer = type(optimizer).from_config(optimizer.get_config())
     metrics = {}
     for key in ("metrics", "weighted_metrics"):
         try:
@@ -84,8 +86,55 @@ def _compile_like(model: keras.Model, copy: keras.Model) -> None:
     )
 
 
+def _copy_optimizer(old: Any, model: keras.Model, copy: keras.Model) -> Any:
+    if isinstance(old, keras.optimizers.LossScaleOptimizer):
+        config = {k: v for k, v in old.get_config().items() if k != "inner_optimizer"}
+        return type(old)(_copy_optimizer(old.inner_optimizer, model, copy), **config)
+    try:
+        config = old.get_config()
+    except NotImplementedError as error:
+        raise ValueError(
+            "The optimizer of `model` must have a config, from which its copies are made: "
+            f"give its learning rate schedule a `get_config`. {error}"
+        ) from error
+    # Keras has no public way to read a schedule or the exemptions from decay.
+    if callable(getattr(old, "_learning_rate", None)):
+        config["learning_rate"] = old._learning_rate
+    new = type(old).from_config(config)
+    pattern = getattr(old, "_exclude_from_weight_decay_pattern", None)
+    listed = getattr(old, "_exclude_from_weight_decay", ())
+    exempt = {
+        _own_name(weight)
+        for weight in model.trainable_weights
+        if (pattern and pattern.search(weight.name)) or (listed and old._var_key(weight) in listed)
+    }
+    if exempt:
+        new.exclude_from_weight_decay([w for w in copy.trainable_weights if _own_name(w) in exempt])
+    return new
+
+
+def _own_name(weight: keras.Variable) -> tuple[str, ...]:
+    return tuple(weight.path.split("/")[-2:])
+
+
+def check_statistics_move(copy: keras.Model, before: float) -> None:
+    """Raises if training left `rows_seen(copy)` where it was."""
+    if rows_seen(copy) == before:
+        raise ValueError(
+            "Training moved no BN statistics of `model`, so SBN would equal BN. Its BN layers are "
+            "probably inside a model that is called with `training=False`."
+        )
+
+
+def rows_seen(copy: keras.Model) -> float:
+    layers = find_layers(copy, SupervisedBatchNormalization)
+    return float(sum(layer.samples_seen.numpy().sum() for layer in layers))
+
+
 def with_context(copy: keras.Model, original: keras.Model, x: Any, ids: np.ndarray) -> Any:
     """The inputs `x` of `original`, as its converted `copy` takes them."""
+    if isinstance(copy.input, dict) and not isinstance(x, dict):
+        x = keras.tree.pack_sequence_as(original.input, keras.tree.flatten(x))
     if isinstance(x, dict):
         taken = {tensor.name for tensor in original.inputs}
         return {**x, next(t.name for t in copy.inputs if t.name not in taken): ids}
@@ -95,15 +144,10 @@ def with_context(copy: keras.Model, original: keras.Model, x: Any, ids: np.ndarr
 def log_scores(model: keras.Model, outputs: Any) -> np.ndarray:
     """Log-probabilities up to a constant a row, from logits, a softmax or one binary output."""
     outputs = np.asarray(keras.tree.flatten(outputs)[0], "float64")
-    finite = outputs[np.isfinite(outputs).all(axis=1)]
-    are_probabilities = bool(((finite >= 0) & (finite <= 1)).all())
-    if outputs.shape[1] == 1:
-        loss = keras.tree.flatten(model.loss)[0]
-        if getattr(loss, "from_logits", False) or not are_probabilities:
-            return np.hstack([np.zeros_like(outputs), outputs])
-        outputs = np.hstack([1 - outputs, outputs])
-    elif not (are_probabilities and np.allclose(finite.sum(axis=1), 1, atol=0.02)):
-        return outputs
+    from_logits = getattr(keras.tree.flatten(model.loss)[0], "from_logits", False)
+    if from_logits or ((outputs < 0) | (outputs > 1)).any():
+        return outputs if outputs.shape[1] > 1 else np.hstack([np.zeros_like(outputs), outputs])
+    outputs = outputs if outputs.shape[1] > 1 else np.hstack([1 - outputs, outputs])
     return np.log(outputs.clip(min=1e-30))
 
 

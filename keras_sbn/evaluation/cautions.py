@@ -1,5 +1,6 @@
 """Reasons to doubt a comparison."""
 
+import keras
 import numpy as np
 
 from keras_sbn.evaluation.task import Task
@@ -39,13 +40,35 @@ def about_data(task: Task) -> list[str]:
     return found
 
 
-def about_training(momentum: float, steps: int) -> list[str]:
-    if momentum**steps < 0.05:
+def about_model(model: keras.Model, reinitialize: bool) -> list[str]:
+    """What the model's earlier training may have left behind."""
+    found = []
+    if not reinitialize and model.optimizer.iterations.numpy():
+        found.append(
+            "The copies start from trained weights. If those have seen these rows, the held-out "
+            "scores are too high."
+        )
+    # The callbacks that change the rate also log it.
+    rates = getattr(getattr(model, "history", None), "history", {}).get("learning_rate")
+    now = float(keras.ops.convert_to_numpy(model.optimizer.learning_rate)) if rates else 0
+    if rates and model.optimizer.iterations.numpy() and not np.isclose(rates[0], now):
+        found.append(
+            f"A callback took the model's learning rate from {rates[0]:g} to {now:g}, and the "
+            "copies start from the latter. Compile the model anew first."
+        )
+    return found
+
+
+def about_training(task: Task, momentum: float, steps: int, batch_size: int) -> list[str]:
+    """A context's statistics move only in the batches that hold it."""
+    sizes = task.counts().sum(axis=1)
+    updates = steps * (1 - (1 - sizes.min() / sizes.sum()) ** batch_size)
+    if momentum**updates < 0.05:
         return []
     return [
-        f"After {steps} steps at momentum={momentum:g}, the moving statistics still hold "
-        f"{momentum**steps:.0%} of their initial values, which blurs every row. Train for longer "
-        "or lower the momentum."
+        f"After {steps} steps at momentum={momentum:g}, the moving statistics of context "
+        f"{task.names[sizes.argmin()]} still hold {momentum**updates:.0%} of their initial values, "
+        "which blurs the comparison. Train for longer or lower the momentum."
     ]
 
 

@@ -60,7 +60,7 @@ def compare(
     momentum = max(layer.momentum for layer in candidates.check_model(model))
     task = read_task(x, y, contexts, context_names, model.outputs[0].shape[1])
     _check_options(task, fit_args, seeds=seeds, folds=folds)
-    doubts = cautions.about_data(task)
+    doubts = cautions.about_data(task) + cautions.about_model(model, reinitialize)
     _warn(doubts)
 
     right = {method: np.full((seeds, len(task.labels)), np.nan) for method in METHODS}
@@ -76,7 +76,10 @@ def compare(
                 inputs = task.inputs(rows)
                 if method != "bn":
                     inputs = candidates.with_context(candidate, model, inputs, task.contexts[rows])
+                seen = candidates.rows_seen(candidate)
                 candidate.fit(inputs, task.y[rows], **_arguments_of_run(fit_args, rows))
+                if method == "sbn" and np.isfinite(candidate.history.history["loss"]).all():
+                    candidates.check_statistics_move(candidate, seen)
                 steps.append(int(candidate.optimizer.iterations.numpy()))
                 if fit_args.get("verbose") != 0:
                     took = f"{time.monotonic() - start:.0f} s"
@@ -89,7 +92,8 @@ def compare(
                 hits = finite & (values.argmax(axis=1) == task.labels[held_out])
                 right[method][seed, held_out] = 100.0 * hits
 
-    late = cautions.about_training(momentum, min(steps)) if reinitialize else []
+    batch_size = fit_args.get("batch_size") or 32
+    late = cautions.about_training(task, momentum, min(steps), batch_size) if reinitialize else []
     if broken:
         late.append(
             f"Some predictions of {', '.join(sorted(broken))} were NaN, and count as wrong. Check "
@@ -137,6 +141,13 @@ def _check_options(task: Task, fit_args: dict[str, Any], **counts: Any) -> None:
             "`validation_data` cannot be used, since it has no contexts. Pass `validation_split`, "
             "which takes its rows from each run's training rows."
         )
+    writers = keras.callbacks.ModelCheckpoint, keras.callbacks.BackupAndRestore
+    for callback in keras.tree.flatten(fit_args.get("callbacks")):
+        if isinstance(callback, (*writers, keras.callbacks.CSVLogger)):
+            raise ValueError(
+                "`callbacks` must write no files, since every copy would overwrite them. "
+                f"Received: a {type(callback).__name__}"
+            )
     weights = fit_args.get("sample_weight")
     if weights is not None and np.shape(weights)[:1] != task.labels.shape:
         raise ValueError(

@@ -56,8 +56,8 @@ class Outcomes:
 def recommend(outcomes: Outcomes) -> tuple[str, str]:
     """The simplest method that no other clearly beats, and the reason in words."""
     gain = outcomes.gain
-    has_control = gain("bn+prior", "bn").is_clear
-    bases = ["bn", "bn+prior"] if has_control else ["bn"]
+    control = gain("bn+prior", "bn")
+    bases = ["bn", "bn+prior"] if control.points > 0 else ["bn"]
     winners = [m for m in ("sbn", "sbn-affine") if all(gain(m, base).is_clear for base in bases)]
     if winners:
         choice = winners[-1] if gain("sbn-affine", "sbn").is_clear else winners[0]
@@ -65,22 +65,23 @@ def recommend(outcomes: Outcomes) -> tuple[str, str]:
         text = (
             f"Use SBN{' with per_context_affine' if setting else ''}: it gains "
             f"{gain(choice, 'bn')} over BN. `convert(model, {len(outcomes.names)}{setting})` "
-            "builds it."
+            "builds it, with ids from 0 in the order of the columns."
         )
         lost = gain("bn", "sbn-unknown")
         if lost.is_clear:
             text += f" Supply the context at inference too: without it SBN is {lost} below BN."
         return choice, text
-    best = max(("sbn", "sbn-affine"), key=lambda method: gain(method, "bn").points)
-    if has_control:
+    if control.is_clear:
         return "bn+prior", (
             "Keep BN. If the context is truly known at inference, apply its label frequencies to "
-            f"BN's predictions: that gains {gain('bn+prior', 'bn')}, and SBN does no better."
+            f"BN's predictions: that gains {control}, and no SBN clearly beats it."
         )
-    found = gain(best, "bn")
+    best = max(("sbn", "sbn-affine"), key=lambda method: gain(method, "bn").points)
+    base = "bn+prior" if gain(best, "bn").is_clear else "bn"
+    found = gain(best, base)
     return "bn", (
         f"Keep BN: no gain exceeds the noise. The best SBN, {best}, is {found} "
-        f"{'above' if found.points > 0 else 'below'} it."
+        f"{'above' if found.points > 0 else 'below'} {base}."
     )
 
 

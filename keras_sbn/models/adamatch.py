@@ -5,6 +5,7 @@ covers moving statistics, and the strong view is not learned. The whole step is 
 `compute_loss`, so each backend's own `train_step` runs it.
 """
 
+import inspect
 from collections.abc import Callable
 from numbers import Integral, Real
 from typing import Any
@@ -17,7 +18,8 @@ from keras_sbn.layers.random_shift import RandomShift
 from keras_sbn.layers.strong_augmentation import StrongAugmentation
 from keras_sbn.models import classifier as classifiers
 from keras_sbn.models.arguments import check_counts
-from keras_sbn.models.domain_batches import DomainBatches, make_view
+from keras_sbn.models.domain_batches import DomainBatches, check_keys
+from keras_sbn.models.views import make_view, sources_of_noise
 from keras_sbn.models.weight_average import WeightAverage, add_state
 from keras_sbn.ops import Tensor, backend, pseudo_labels
 from keras_sbn.ops.keras_cv_view import KerasCvView, wrap_keras_cv
@@ -80,12 +82,14 @@ class AdaMatch(keras.Model):
                 raise TypeError(f"`{name}` must be a layer or function. Received: {name}={view!r}")
         seeds = [None if seed is None else seed + offset for offset in (1, 2)]
         self.classifier = classifier
+        self._is_softmax = classifiers.ends_in_softmax(classifier)
         self.total_steps = int(total_steps)
         if weak is None:
             weak = RandomShift(seed=seeds[0], dtype="float32")
         if strong is None:
             strong = StrongAugmentation(seed=seeds[1], dtype="float32")
         self._weak, self._strong = wrap_keras_cv(weak), wrap_keras_cv(strong)
+        self._sources_of_noise = [*sources_of_noise(weak), *sources_of_noise(strong)]
         self.threshold = _number("threshold", threshold, 1)
         self.target_weight = _number("target_weight", target_weight, float("inf"))
         self.align = bool(align)
@@ -108,8 +112,7 @@ class AdaMatch(keras.Model):
         """As in Keras. `loss` is the labelled rows', on logits; by default the cross-entropy."""
         if loss is None:
             loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
-        config = loss.get_config() if isinstance(loss, keras.Loss) else {}
-        if isinstance(loss, str) or not config.get("from_logits", True):
+        if not all(map(_takes_logits, keras.tree.flatten(loss))):
             raise ValueError(
                 "`loss` gets logits, also from a classifier that ends in a softmax: leave it out, "
                 f"or pass a loss object with `from_logits=True`. Received: loss={loss!r}"
@@ -133,16 +136,23 @@ class AdaMatch(keras.Model):
             x.check_labels(self.num_classes)
             on_host = {n: v for n, v in self._views().items() if isinstance(v, KerasCvView)}
             x = x.with_views(on_host) if on_host else x
-        if self._average.applied.numpy() and self.step.numpy():
-            self._average.trade(self.classifier.weights)
+        self._resume()
         history = super().fit(x, *args, **kwargs)
         self.apply_average()
         return history
 
+    def train_on_batch(self, *args: Any, **kwargs: Any) -> Any:
+        self._resume()
+        return super().train_on_batch(*args, **kwargs)
+
+    def _resume(self) -> None:
+        if self._average.applied.numpy() and self.step.numpy():
+            self._average.withdraw(self.classifier.weights)
+
     def apply_average(self) -> None:
         """Puts the averaged weights in `classifier`, as after loading a checkpoint of a run."""
         if not self._average.applied.numpy():
-            self._average.trade(self.classifier.weights)
+            self._average.apply(self.classifier.weights)
 
     def call(self, inputs: Any, training: bool | None = None) -> Any:
         if isinstance(inputs, dict) and "labelled" in inputs:
@@ -157,10 +167,11 @@ class AdaMatch(keras.Model):
             inputs = classifiers.pack(self.classifier, inputs, _ids(inputs, self.target_context))
         averages = self._average.read(self.classifier.weights)
         outputs = classifiers.call_aside(self.classifier, inputs, False, averages)
-        return classifiers.to_logits(self.classifier, outputs)
+        return classifiers.to_logits(outputs, self._is_softmax)
 
     def _logits_of_views(self, batch: dict[str, Tensor], training: bool) -> dict[str, Tensor]:
         """Logits for "labelled" and, if the batch has it, "unlabelled": weak rows, then strong."""
+        check_keys(batch)
         images = self._both_views(batch, "labelled")
         context = _ids(batch["labelled"], self.source_context)
         if "from_target" in batch:
@@ -174,7 +185,7 @@ class AdaMatch(keras.Model):
         if training and self._needs_second_pass(batch):
             inputs = classifiers.pack(self.classifier, images, context)
             outputs = classifiers.call_aside(self.classifier, inputs, True)
-            alone = classifiers.to_logits(self.classifier, outputs)
+            alone = classifiers.to_logits(outputs, self._is_softmax)
         targets = self._both_views(batch, "unlabelled")
         joint = self._logits(
             ops.concatenate([images, targets]),
@@ -201,7 +212,7 @@ class AdaMatch(keras.Model):
 
     def _logits(self, images: Tensor, context: Tensor, training: bool) -> Tensor:
         inputs = classifiers.pack(self.classifier, images, context)
-        return classifiers.to_logits(self.classifier, self.classifier(inputs, training=training))
+        return classifiers.to_logits(self.classifier(inputs, training=training), self._is_softmax)
 
     def _needs_second_pass(self, batch: dict[str, Tensor]) -> bool:
         if self.interpolate is not None:
@@ -269,6 +280,8 @@ class AdaMatch(keras.Model):
     @classmethod
     def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> "AdaMatch":
         parts = {name: deserialize_keras_object(config[name], custom_objects) for name in _PARTS}
+        if not parts["classifier"].built:  # Loading puts off the build of a Sequential.
+            parts["classifier"].build(config["classifier"]["build_config"]["input_shape"])
         return cls(**{**config, **parts})
 
 
@@ -281,6 +294,13 @@ _OPTIONS = (
 
 def _ids(rows: Tensor, context: int) -> Tensor:
     return ops.full((ops.shape(rows)[0],), context, dtype="int32")
+
+
+def _takes_logits(loss: Any) -> bool:
+    if isinstance(loss, keras.Loss):
+        return bool(loss.get_config().get("from_logits", True))
+    option = inspect.signature(loss).parameters.get("from_logits") if callable(loss) else None
+    return callable(loss) and (option is None or option.default is not False)
 
 
 def _number(name: str, value: Any, most: float) -> float:

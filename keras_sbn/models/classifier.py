@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import keras
+import numpy as np
 from keras import ops, tree
 
 from keras_sbn.layers.supervised_batch_normalization import SupervisedBatchNormalization
@@ -69,10 +70,26 @@ def pack(classifier: keras.Model, images: Tensor, context: Tensor) -> Any:
     return tree.pack_sequence_as(classifier.input, flat)
 
 
-def to_logits(classifier: keras.Model, outputs: Any) -> Tensor:
+def to_logits(outputs: Any, is_softmax: bool) -> Tensor:
     """The output in float32, and its logarithm if it is a softmax."""
-    output = ops.cast(tree.flatten(outputs)[0], "float32")
-    return ops.log(output + 1e-30) if _ends_in_softmax(classifier) else output
+    (output,) = tree.flatten(outputs)
+    least = 1e-7 if ops.dtype(output) == "float16" else 1e-30  # The gradient divides by it.
+    output = ops.cast(output, "float32")
+    return ops.log(ops.maximum(output, least)) if is_softmax else output
+
+
+def ends_in_softmax(classifier: keras.Model) -> bool:
+    """Reads the last layer if it is a stock one, and otherwise tries the model on noise."""
+    last = getattr(classifier, "operations", classifier.layers)[-1]
+    if type(last) is keras.layers.Dense:
+        return last.activation is keras.activations.softmax
+    shape = next(
+        x.shape for x in classifier.inputs if not _holds_ids(x) or len(classifier.inputs) == 1
+    )
+    noise = np.random.default_rng(0).uniform(size=(2, *(size or 32 for size in shape[1:])))
+    inputs = pack(classifier, ops.convert_to_tensor(noise, "float32"), ops.zeros((2,), "int32"))
+    output = ops.convert_to_numpy(to_logits(call_aside(classifier, inputs, False), False))
+    return bool((output >= 0).all() and np.allclose(output.sum(axis=1), 1, atol=0.02))
 
 
 def call_aside(
@@ -93,25 +110,6 @@ def call_aside(
             if id(variable) not in own:
                 variable.assign(value)
     return outputs
-
-
-def _ends_in_softmax(model: keras.Model) -> bool:
-    steps = (
-        model.layers if isinstance(model, keras.Sequential) else getattr(model, "operations", [])
-    )
-    for last in reversed(steps or model.layers):
-        if isinstance(last, keras.Model):
-            return _ends_in_softmax(last)
-        activation = getattr(last, "activation", None)
-        # The classes behind `keras.ops` are not public.
-        kind = type(last).__name__
-        if kind == "Softmax" or activation is keras.activations.softmax:
-            return True
-        # A cast to float32 may follow the softmax, as mixed precision asks.
-        passes_on = kind == "Activation" and activation is keras.activations.linear
-        if not (passes_on or kind in ("Cast", "Identity", "Flatten", "Reshape")):
-            break
-    return False
 
 
 def _holds_ids(x: keras.KerasTensor) -> bool:

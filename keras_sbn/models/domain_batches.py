@@ -1,7 +1,6 @@
 """Batches of two domains for AdaMatch."""
 
 import copy
-import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -9,6 +8,7 @@ import keras
 import numpy as np
 
 from keras_sbn.models.arguments import check_counts
+from keras_sbn.models.views import make_view
 from keras_sbn.ops.keras_cv_view import wrap_keras_cv
 
 
@@ -122,13 +122,16 @@ class DomainBatches(keras.utils.PyDataset):
             )
 
 
-def make_view(view: Callable[..., Any], images: Any) -> Any:
-    """Applies a layer, in training mode, or a plain function."""
-    if not isinstance(view, keras.Layer):
-        return view(images)
-    # Some layers wrap `__call__` and take no `training` there.
-    parameters = inspect.signature(view.call).parameters
-    return view(images, training=True) if "training" in parameters else view(images)
+def check_keys(batch: dict[str, Any]) -> None:
+    """Raises on a key that AdaMatch would ignore, such as a misspelt "unlabelled"."""
+    sets = ("labelled", "unlabelled")
+    known = [
+        *sets,
+        "from_target",
+        *(f"{key}_{view}" for key in sets for view in ("weak", "strong")),
+    ]
+    if set(batch) - set(known):
+        raise ValueError(f"A batch's keys must be among {known}. Received: {list(batch)}")
 
 
 class _Order:

@@ -6,7 +6,7 @@ import pytest
 from keras import layers
 
 from keras_sbn import compare, convert
-from keras_sbn.evaluation import candidates
+from keras_sbn.evaluation import candidates, cautions
 
 one_backend = pytest.mark.one_backend
 FIT = {"epochs": 3, "batch_size": 50, "seeds": 2, "folds": 2}
@@ -113,9 +113,35 @@ def test_rare_contexts_short_runs_and_nan_are_reported():
 
 
 @one_backend
+def test_copies_keep_the_optimizers_recipe():
+    model = network()
+    optimizer = keras.optimizers.AdamW(lambda: 0.25)
+    optimizer.exclude_from_weight_decay(var_names=["gamma"])
+    model.compile(optimizer, "sparse_categorical_crossentropy")
+    copy = candidates.make_candidates(model, np.array([3, 1]), True)["sbn"]
+    weights = copy.trainable_weights
+    before = [weight.numpy().copy() for weight in weights]
+    copy.optimizer.apply([keras.ops.zeros(weight.shape) for weight in weights], weights)
+    np.testing.assert_array_equal(weights[0].numpy(), before[0])
+    np.testing.assert_allclose(weights[2].numpy(), before[2] * (1 - 0.25 * 0.004), rtol=1e-5)
+
+
+@one_backend
+def test_a_rate_that_a_callback_has_lowered_is_reported():
+    model, halving = network(), keras.callbacks.LearningRateScheduler(lambda _, rate: rate / 2)
+    model.fit(*sites(rows=10)[:2], epochs=2, callbacks=[halving], verbose=0)
+    trained, lowered = cautions.about_model(model, reinitialize=False)
+    assert "trained weights" in trained and "from 0.1 to 0.05" in lowered
+
+
+@one_backend
+@pytest.mark.filterwarnings("ignore:Very rare")
 def test_bad_input():
     x, y, site = sites(rows=10)
     bare = keras.Sequential([keras.Input((2,)), layers.BatchNormalization()])
+    rows = keras.Input((2,))
+    inert = keras.Model(rows, network()(rows, training=False))
+    inert.compile("sgd", "sparse_categorical_crossentropy")
     given = {"model": network(), "x": x, "y": y, "contexts": site}
     for changes, message in [
         ({"model": network(norm=False)}, "BatchNormalization.*has none"),
@@ -129,6 +155,8 @@ def test_bad_input():
         ({"context_names": ["a"]}, "each id from 0 to 1"),
         ({"y": y + 0.5}, "from 0 to 1 or one-hot"),
         ({"x": iter([x])}, "must be an array"),
+        ({"model": inert}, "training=False"),
+        ({"callbacks": [keras.callbacks.CSVLogger("log.csv")]}, "write no files.*CSVLogger"),
         ({"seeds": 1}, "seeds=1"),
         ({"validation_data": (x, y)}, "validation_split"),
     ]:

@@ -37,6 +37,7 @@ def report_of(accuracies, contexts=2, rows=1000):
         ((80, 80, 70, 85, 70), "sbn-affine", "gains 5.0 points"),
         ((30, 60, 40, 50, 20), "bn+prior", "gains 30.0 points"),
         ((30, 60, 40, 70, 20), "sbn-affine", "gains 40.0 points"),
+        ((80, 80.05, 80.1, 80.15, 70), "bn", "above bn"),
         ((80, 60, 70, 70, 70), "bn", "10.0 points (noise 1.0) below"),
     ],
 )

@@ -23,8 +23,9 @@ class Interrupt(keras.callbacks.Callback):
 
 
 def assert_same_weights(first, second):
-    for a, b in zip(first.get_weights(), second.get_weights(), strict=True):
-        np.testing.assert_allclose(a, b, atol=1e-4)
+    for a, b in zip(first.weights, second.weights, strict=True):
+        if a.name != "checksums":  # which the last bit changes
+            np.testing.assert_allclose(a.numpy(), b.numpy(), atol=1e-4)
 
 
 def test_a_run_resumes_after_an_interruption_a_save_or_a_pause(tmp_path):
@@ -109,6 +110,22 @@ def test_default_views_compile_and_the_classifier_exports(tmp_path):
     session = onnxruntime.InferenceSession(tmp_path / "network.onnx")
     (served,) = session.run(None, {session.get_inputs()[0].name: x})
     np.testing.assert_allclose(served, model.predict(x, verbose=0), rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.one_backend
+def test_a_sequential_reloads_and_keeps_a_change_made_between_fits(tmp_path):
+    model = trainer(keras.Sequential([keras.Input((4,)), keras.layers.Dense(3)]))
+    model.fit(same_batches(), verbose=0)
+    model.save(tmp_path / "run.keras")
+    loaded = keras.saving.load_model(tmp_path / "run.keras")
+    assert_same_weights(loaded, model)
+    kernel, bias = loaded.classifier.weights
+    averaged = bias.numpy().copy()
+    kernel.assign(np.full((4, 3), 100))
+    loaded.optimizer.learning_rate = 0.0
+    loaded.optimizer.momentum = 0.0
+    loaded.train_on_batch(*same_batches()[0])
+    assert np.allclose(kernel.numpy(), 100, atol=1) and not np.allclose(bias.numpy(), averaged)
 
 
 @pytest.mark.one_backend

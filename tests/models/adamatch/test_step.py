@@ -128,6 +128,16 @@ def test_regularizers_count_once_and_sample_weights_apply():
     assert "kept" not in logs
 
 
+def test_a_function_that_calls_a_random_layer_draws_anew_each_step():
+    noise = keras.layers.GaussianNoise(1.0)
+    model = trainer(classifier(None), rate=0.0, strong=lambda x: noise(x, training=True))
+    losses = []
+    for _ in range(2):
+        model.reset_metrics()
+        losses.append(step(model, {"labelled": XS})["loss"])
+    assert losses[0] != pytest.approx(losses[1])
+
+
 def test_mixed_precision_scales_the_loss_and_averages_in_float32():
     keras.config.set_dtype_policy("mixed_float16")
     model = trainer(classifier("bn"), average_momentum=0.0)
@@ -153,7 +163,10 @@ def test_bad_arguments():
         with pytest.raises((TypeError, ValueError), match=message):
             AdaMatch(*arguments, **options)
     model = trainer(classifier())
-    with pytest.raises(ValueError, match="from_logits=True"):
-        model.compile("sgd", "sparse_categorical_crossentropy")
+    for loss in ("sparse_categorical_crossentropy", keras.losses.sparse_categorical_crossentropy):
+        with pytest.raises(ValueError, match="from_logits=True"):
+            model.compile("sgd", loss)
+    with pytest.raises(ValueError, match=r"keys must be among.*'unlabeled'"):
+        step(model, {"labelled": XS, "unlabeled": XT})
     with pytest.raises(ValueError, match="DomainBatches"):
         model.fit(XS, YS, verbose=0)
