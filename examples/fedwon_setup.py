@@ -28,12 +28,13 @@ class Preset:
 
 _DIGITS = {
     "paper": Preset(28, (64, 64, 128), (2048, 512), 100, 10, 743),
-    "cpu": Preset(20, (16, 16, 32), (256, 128), 25, 5, 743, 1500),
+    # Whole batches: 743 rows end each round on a batch of 7, which upsets the methods with BN.
+    "cpu": Preset(16, (8, 16, 16), (128, 64), 24, 8, 736, 1500),
     "smoke": Preset(8, (4, 4, 4), (8,), 2, 1, 32, 16),
 }
 _PHOTOS = {
     "paper": Preset(192, (64, 192, 384, 256, 256), (4096, 4096), 100, 10, None),
-    "cpu": Preset(64, (16, 32, 48, 32, 32), (128, 128), 30, 10, 64, 500),
+    "cpu": Preset(64, (8, 24, 32, 24, 24), (64, 64), 24, 12, 64, 250),
     "smoke": Preset(16, (4, 4, 4, 4, 4), (8,), 2, 1, 8, 8),
 }
 PRESETS = {
@@ -42,7 +43,7 @@ PRESETS = {
     "domainnet": _PHOTOS,
     "cifar10": {
         "paper": replace(_DIGITS["paper"], image_size=32, train_rows=None),
-        "cpu": replace(_DIGITS["cpu"], rounds=20, train_rows=6000, test_rows=2000),
+        "cpu": replace(_DIGITS["cpu"], rounds=16, train_rows=6000, test_rows=2000),
         "smoke": replace(_DIGITS["smoke"], train_rows=128),
     },
 }

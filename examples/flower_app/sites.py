@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import keras
+import numpy as np
 from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp
 
@@ -17,7 +18,6 @@ from keras_sbn import datasets, federated, models
 
 
 def make_model(config: Mapping[str, Any]) -> keras.Model:
-    keras.utils.set_random_seed(config["seed"])
     with_bn = models.digits_cnn(
         (16, 16, 1),
         momentum=0.9,
@@ -26,6 +26,11 @@ def make_model(config: Mapping[str, Any]) -> keras.Model:
         units=(64,),
     )
     model = federated.Strategy(config["strategy"]).prepare(with_bn)
+    # `set_random_seed` would not fix these: Flower's threads draw from the generator it seeds.
+    rng = np.random.default_rng(config["seed"])
+    for weight in model.weights:
+        if weight.name == "kernel":
+            weight.assign(rng.normal(0, np.prod(weight.shape[:-1]) ** -0.5, weight.shape))
     model.compile(
         keras.optimizers.SGD(config["learning-rate"]),
         keras.losses.SparseCategoricalCrossentropy(from_logits=True),

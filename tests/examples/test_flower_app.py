@@ -70,6 +70,9 @@ def test_real_sites_end_with_the_weights_of_the_simulation(tmp_path):
         "FLWR_HOME": str(tmp_path),
         "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
         "PYTHONPATH": str(ROOT),
+        # Every message starts a process, which would compile everything again.
+        "JAX_COMPILATION_CACHE_DIR": str(tmp_path / "jax"),
+        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
     }
     # FedBN, so that the second round needs what each site kept from the first.
     changes = {"clients": " ".join(NAMES), "strategy": "fedbn", "rounds": 2, "batch-size": 200}
