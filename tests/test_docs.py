@@ -37,6 +37,6 @@ def test_links(page):
 def test_every_page_and_public_name_is_listed():
     readme, api = PAGES[0].read_text(), (ROOT / "docs" / "api.md").read_text()
     assert [page.name for page in PAGES[1:] if f"docs/{page.name}" not in readme] == []
-    modules = (keras_sbn, keras_sbn.models, keras_sbn.datasets)
+    modules = (keras_sbn, keras_sbn.models, keras_sbn.datasets, keras_sbn.federated)
     assert [n for m in modules for n in m.__all__ if not re.search(rf"\b{n}\b", api)] == []
     assert (ROOT / ".ci" / "run").read_text().splitlines()[-1] in readme
