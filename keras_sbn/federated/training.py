@@ -14,6 +14,7 @@ from keras_sbn.federated.client import Client, is_dataset
 from keras_sbn.federated.strategy import BATCH_NORMS, Strategy, shared_keys, wrap_optimizer
 from keras_sbn.federated.weights import Arrays, Weights, non_finite, to_array
 from keras_sbn.ops.epochs import SpareStep, fit_dataset, fit_rows
+from keras_sbn.ops.transfer import assign_all
 from keras_sbn.optimizers.proximal import Proximal
 
 
@@ -77,7 +78,7 @@ class Trainer:
                 yield
         finally:
             model.optimizer = own
-            self._reset_optimizer()
+            assign_all(self._fresh)
 
     def train(self, name: str, client: Client, task: Task, start: Arrays) -> tuple[Update, Arrays]:
         """Trains from the weights `start`. Returns what is sent, and what stays on the client."""
@@ -85,16 +86,14 @@ class Trainer:
         digest = int.from_bytes(hashlib.sha256(name.encode()).digest()[:8], "big")
         rng = np.random.default_rng([task.seed, task.round, digest])
         self.weights.write(start)
-        self._reset_optimizer()
+        assign_all(self._fresh)
         if isinstance(self._wrapper, Proximal):
             values = {id(v): start[key] for key, v in self.weights.variables.items()}
-            pairs = zip(self._wrapper.anchors, self.model.trainable_variables, strict=True)
-            for anchor, variable in pairs:
-                anchor.assign(values[id(variable)])
+            anchors = [values[id(variable)] for variable in self.model.trainable_variables]
+            assign_all(zip(self._wrapper.anchors, anchors, strict=True))
 
         batches = None if is_dataset(client.x) else _batches(client, task, rng)
-        for state in self._seeds:
-            state.assign(rng.integers(2**30, size=state.shape).astype(state.dtype))
+        assign_all((v, rng.integers(2**30, size=v.shape).astype(v.dtype)) for v in self._seeds)
         seed = int(rng.integers(2**30))
         if batches is None:
             loss = fit_dataset(self.model, client.x, seed, task.local_epochs)
@@ -104,10 +103,6 @@ class Trainer:
         if fault := non_finite(local):  # the server never sees these
             raise FloatingPointError(f"local {fault}")
         return Update(self.weights.read(self.shared), client.num_samples, loss), local
-
-    def _reset_optimizer(self) -> None:
-        for variable, value in self._fresh:
-            variable.assign(value)
 
 
 def evaluate(model: keras.Model, client: Client) -> dict[str, float]:

@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 import keras
 import numpy as np
 
+from keras_sbn.ops.transfer import assign_all
 from keras_sbn.surgery.finding import sublayers
 
 Arrays: TypeAlias = dict[str, np.ndarray]
@@ -56,8 +57,7 @@ class Weights:
         return {key: to_array(self.variables[key]) for key in keys}
 
     def write(self, arrays: Mapping[str, np.ndarray]) -> None:
-        for key, value in arrays.items():
-            self.variables[key].assign(value)
+        assign_all((self.variables[key], value) for key, value in arrays.items())
         for layer in self._adapted:  # it computes with copies of its weights
             layer.finalize_state()
 
@@ -65,7 +65,7 @@ class Weights:
 def to_array(variable: keras.Variable) -> np.ndarray:
     """A copy on the host. NumPy's files and Flower's messages cannot hold bfloat16."""
     dtype = "float32" if variable.dtype == "bfloat16" else variable.dtype
-    return np.array(keras.ops.convert_to_numpy(variable), dtype)
+    return np.array(keras.ops.convert_to_numpy(variable.value), dtype)
 
 
 def mismatch(arrays: Mapping[str, np.ndarray], expected: Mapping[str, Any]) -> str | None:
