@@ -69,7 +69,7 @@ def recommend(outcomes: Outcomes) -> tuple[str, str]:
         )
         lost = gain("bn", "sbn-unknown")
         if lost.is_clear:
-            text += f" Supply the context at inference too: without it plain SBN is {lost} below BN."
+            text += f" Give the context at inference too: without it plain SBN is {lost} below BN."
         return choice, text
     if control.is_clear:
         return "bn+prior", (

@@ -2,7 +2,7 @@
 
 from keras_sbn.models.cnn import cifar_cnn
 from keras_sbn.models.fedwon_networks import alexnet, digits_cnn
-from keras_sbn.models.transformer import vit
 from keras_sbn.models.resnet import wide_resnet
+from keras_sbn.models.transformer import vit
 
 __all__ = ["alexnet", "cifar_cnn", "digits_cnn", "vit", "wide_resnet"]

@@ -1,7 +1,7 @@
 """Batches of two domains for AdaMatch."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import keras
@@ -106,7 +106,7 @@ class DomainBatches(keras.utils.PyDataset):
     def on_epoch_end(self) -> None:
         self._epoch[0] += 1
 
-    def with_views(self, views: dict[str, Callable[[Any], Any]]) -> "DomainBatches":
+    def with_views(self, views: Mapping[str, Callable[[Any], Any]]) -> "DomainBatches":
         """The same batches, also making those of `views` that are not made yet."""
         other = copy.copy(self)
         other._views = {**views, **self._views}

@@ -111,10 +111,8 @@ def _warp(images: Tensor, draws: _Draws) -> Tensor:
         [_reflect(backend.cast(first, "int32") + step, size) for step in (0, 1)]
         for first, size in ((top, height), (left, width))
     )
-    upper, lower = (
-        _blend(*(_pixels(images, samples, row, column) for column in columns), right)
-        for row in rows
-    )
+    corners = [[_pixels(images, samples, row, column) for column in columns] for row in rows]
+    upper, lower = (_blend(first, second, right) for first, second in corners)
     return _blend(upper, lower, down)
 
 

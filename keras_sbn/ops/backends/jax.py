@@ -76,4 +76,5 @@ def position_moments(x: Tensor, axis: int) -> tuple[Tensor, Tensor, Apply]:
         shape = [x.shape[i] if i in outer else size for i, size in enumerate(values.shape)]
         return -jax.numpy.broadcast_to(-values, shape)
 
-    return *_moments(x, axis), lambda scale, shift: x * widen(scale) + widen(shift)
+    mean, variance = _moments(x, axis)
+    return mean, variance, lambda scale, shift: x * widen(scale) + widen(shift)
