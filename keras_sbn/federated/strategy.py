@@ -33,7 +33,7 @@ _OPTIONS: dict[str, dict[str, Any]] = {
     "fedbn": {},
     "fedwon": {"clipping": 0.64},
 }
-_RULES = {
+_RULES: dict[str, tuple[Any, float, str]] = {
     "mu": (Real, 0, "a finite number, 0 or more"),
     "groups": (Integral, 1, "a positive integer"),
     "freeze_after": (Integral, 0, "a number of rounds, 0 or more, or None"),
