@@ -180,11 +180,13 @@ class Results:
         for row in self._read("results.csv"):
             name = _label(row["method"], row["setting"])
             final[name, row["context"]][row["seed"]] = float(row["accuracy"])
-        lines = [f"{'method':<28}{'context':<16}{'seeds':>5}  accuracy, %"]
+        width = max([28, *(len(name) + 2 for name, _ in final)])
+        lines = [f"{'method':<{width}}{'context':<16}{'seeds':>5}  accuracy, %"]
         for (name, context), by_seed in final.items():
             values = np.array(list(by_seed.values()))
             spread = f" +- {values.std(ddof=1):.1f}" if len(values) > 1 else ""
-            lines.append(f"{name:<28}{context:<16}{len(values):>5}  {values.mean():.1f}{spread}")
+            figure = f"{values.mean():.1f}{spread}"
+            lines.append(f"{name:<{width}}{context:<16}{len(values):>5}  {figure}")
         return "\n".join(lines)
 
     def _read(self, name: str) -> list[Row]:
