@@ -19,7 +19,7 @@ class Update:
 
     weights: Arrays
     num_samples: Any
-    loss: float
+    loss: float | None  # None if the model's step reports none
 
 
 class Average:
@@ -39,7 +39,7 @@ class Average:
         for key, total in self._sums.items():
             total += np.multiply(update.weights[key], count, dtype="float64")
         self._samples += count
-        self._loss += count * update.loss
+        self._loss += math.nan if update.loss is None else count * update.loss
         return None
 
     def weights(self) -> Arrays:
@@ -62,4 +62,9 @@ class Average:
         for key, value in self._current.items():
             if update.weights[key].dtype != value.dtype:
                 return f"weight '{key}' has dtype {update.weights[key].dtype}, not {value.dtype}"
-        return non_finite(update.weights)
+        if fault := non_finite(update.weights):
+            return fault
+        # The weights can be finite all the same: this is how compiled SBN reports a bad id.
+        if update.loss is not None and not math.isfinite(update.loss):
+            return "its training loss is NaN or inf"
+        return None

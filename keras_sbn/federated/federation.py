@@ -163,6 +163,11 @@ class Federation:
                 f"`checkpoint` {self._path} holds another run: {'; '.join(changes)}. "
                 "Restore the settings, or choose another file."
             )
+        if len(saved.history) > self._rounds:
+            raise ValueError(
+                f"`rounds` must be at least the {len(saved.history)} that `checkpoint` "
+                f"{self._path} has finished. Received: rounds={self._rounds}"
+            )
         self._state = saved
         self._weights.write(saved.weights)
 

@@ -50,7 +50,9 @@ def flower_client_app(load: Loader) -> Any:
         if local:
             state = checkpoints.Checkpoint(site.run, local={site.name: local})
             checkpoints.save(site.state_file(task.round), state)
-        metrics = flower.MetricRecord({"num-examples": update.num_samples, "loss": update.loss})
+        metrics = flower.MetricRecord({"num-examples": update.num_samples})
+        if update.loss is not None:
+            metrics["loss"] = update.loss
         return reply(message, weights=records.pack_arrays(update.weights), metrics=metrics)
 
     @app.evaluate()
@@ -74,7 +76,10 @@ class _Site:
             raise ValueError(f"A run's id must be 32 hexadecimal digits. Received: {self.run!r}")
         loaded = load(context)
         if not (isinstance(loaded, tuple) and len(loaded) == 2 and isinstance(loaded[1], Client)):
-            raise TypeError(f"`load` must return a model and a `Client`. Received: {loaded!r:.200}")
+            # Types only: the message reaches the server, and the values may be the site's data.
+            parts = loaded if isinstance(loaded, tuple) else (loaded,)
+            kinds = ", ".join(type(part).__name__ for part in parts)
+            raise TypeError(f"`load` must return a model and a `Client`. Received: {kinds}")
         self.model, self.client = loaded
         self.weights = Weights(self.model)
         self.strategy = as_strategy(records.unpack_strategy(content["strategy"]), self.model)

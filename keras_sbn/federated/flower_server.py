@@ -126,8 +126,10 @@ class FlowerServer(Federation):
 
     def _find(self, names: list[str]) -> dict[str, int]:
         """The node of each connected site. A site that restarts may come back as a new node."""
-        deadline = time.monotonic() + (0 if self._has_waited else self._timeout)
-        self._has_waited = True
+        deadline = time.monotonic()
+        if not self._has_waited:  # for all, also those that a later round is the first to choose
+            deadline, names = deadline + self._timeout, self._settings["clients"]
+            self._has_waited = True
         while True:
             online = set(self._grid.get_node_ids())
             if not set(names) <= set(self._nodes(online)):
@@ -157,6 +159,7 @@ def _read_update(content: Any) -> Update | str:
     try:
         metrics = content["metrics"]
         weights = records.unpack_arrays(content["weights"])
-        return Update(weights, metrics["num-examples"], float(metrics["loss"]))
+        loss = float(metrics["loss"]) if "loss" in metrics else None
+        return Update(weights, metrics["num-examples"], loss)
     except Exception as error:  # whatever a site sends must not end the run
         return f"its reply cannot be read ({type(error).__name__}: {error})"

@@ -15,6 +15,13 @@ def replace_batch_norm(model: keras.Model, kind: type[layers.Layer], groups: int
     new = {}
     for old in find_layers(model, layers.BatchNormalization):
         check_not_overridden(old, layers.BatchNormalization)
+        if old.moving_mean.shape[0] == 1 and (
+            kind is layers.LayerNormalization or old.input_spec.ndim == 2
+        ):
+            raise ValueError(
+                f"{kind.__name__} cannot stand in for '{old.name}', which has one channel: it "
+                "would normalize each value by itself, to 0. Remove that layer, or use Rescaling."
+            )
         config = shared_config(old, kind)
         if kind is layers.GroupNormalization:
             config["groups"] = _count_groups(old, groups)

@@ -89,6 +89,8 @@ class Simulation(Federation):
             self._weights.write(self._state.weights)
 
     def _exchange(self, task: Task, names: list[str]) -> Replies:
+        if self._model.optimizer is not self._trainer.compiled_with:
+            self._trainer = Trainer(self._model, self._weights, self._strategy)
         with self._trainer.borrow(task):
             for name in names:
                 start = self._weights_of(name)

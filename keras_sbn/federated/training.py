@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -16,6 +17,8 @@ from keras_sbn.federated.weights import Arrays, Weights, non_finite, to_array
 from keras_sbn.ops.epochs import SpareStep, fit_dataset, fit_rows
 from keras_sbn.ops.transfer import assign_all
 from keras_sbn.optimizers.proximal import Proximal
+
+_LEAST_LOSS_SCALE = 2.0**-16
 
 
 @dataclass(frozen=True)
@@ -36,7 +39,7 @@ class Trainer:
         optimizer = getattr(model, "optimizer", None)
         if not model.compiled or optimizer is None:
             raise ValueError(f"`model` must be compiled with an optimizer; '{model.name}' is not.")
-        self.model, self.weights = model, weights
+        self.model, self.weights, self.compiled_with = model, weights, optimizer
         self.shared = shared_keys(strategy, weights)
         self.local = sorted(set(weights.variables) - set(self.shared))
         known = set(map(id, weights.variables.values()))
@@ -61,7 +64,7 @@ class Trainer:
     def borrow(self, task: Task) -> Iterator[None]:
         """Sets the model up for `train`. Afterwards it is again as the user compiled it."""
         model = self.model
-        if steps := int(keras.ops.convert_to_numpy(self._optimizer.iterations)):
+        if steps := self._count_steps():
             raise ValueError(
                 f"Each client starts from the state of the model's optimizer, which has taken "
                 f"{steps} steps. Compile `model` with a new optimizer."
@@ -69,6 +72,7 @@ class Trainer:
         anchors = {id(v) for v in getattr(self._wrapper, "anchors", ())}
         self._fresh = [(v, to_array(v)) for v in self._optimizer.variables if id(v) not in anchors]
         own, frozen = model.optimizer, task.freeze_statistics
+        seeds = [(v, to_array(v)) for v in self._seeds]  # a `fit` that fails on JAX empties them
         model.optimizer = self._optimizer
         try:
             with (
@@ -78,15 +82,37 @@ class Trainer:
                 yield
         finally:
             model.optimizer = own
-            assign_all(self._fresh)
+            assign_all([*self._fresh, *seeds])
 
     def train(self, name: str, client: Client, task: Task, start: Arrays) -> tuple[Update, Arrays]:
         """Trains from the weights `start`. Returns what is sent, and what stays on the client."""
+        assign_all(self._fresh)
+        loss = self._fit(name, client, task, start)
+        if isinstance(self._optimizer, LossScaleOptimizer):
+            # Loss scaling skips steps until it finds a scale, which could take a small client's
+            # whole round. Such a client starts again from the scale that it reached.
+            scale, variable = self._optimizer.initial_scale, self._optimizer.dynamic_scale
+            while (reached := float(to_array(variable))) < scale:
+                if reached < _LEAST_LOSS_SCALE:
+                    raise FloatingPointError("its gradients hold NaN or inf at every loss scale")
+                if math.log2(scale / reached) <= 0.1 * self._count_steps():
+                    break
+                assign_all(self._fresh)
+                variable.assign(scale := reached)
+                loss = self._fit(name, client, task, start)
+        local = self.weights.read(self.local)
+        if fault := non_finite(local):  # the server never sees these
+            raise FloatingPointError(f"local {fault}")
+        return Update(self.weights.read(self.shared), client.num_samples, loss), local
+
+    def _count_steps(self) -> int:
+        return int(keras.ops.convert_to_numpy(self._optimizer.iterations))
+
+    def _fit(self, name: str, client: Client, task: Task, start: Arrays) -> float | None:
         # Randomness depends on these alone, not on who trained before, or in which process.
         digest = int.from_bytes(hashlib.sha256(name.encode()).digest()[:8], "big")
         rng = np.random.default_rng([task.seed, task.round, digest])
         self.weights.write(start)
-        assign_all(self._fresh)
         if isinstance(self._wrapper, Proximal):
             values = {id(v): start[key] for key, v in self.weights.variables.items()}
             anchors = [values[id(variable)] for variable in self.model.trainable_variables]
@@ -96,13 +122,8 @@ class Trainer:
         assign_all((v, rng.integers(2**30, size=v.shape).astype(v.dtype)) for v in self._seeds)
         seed = int(rng.integers(2**30))
         if batches is None:
-            loss = fit_dataset(self.model, client.x, seed, task.local_epochs)
-        else:
-            loss = fit_rows(self.model, (client.x, client.y, client.sample_weight), batches, seed)
-        local = self.weights.read(self.local)
-        if fault := non_finite(local):  # the server never sees these
-            raise FloatingPointError(f"local {fault}")
-        return Update(self.weights.read(self.shared), client.num_samples, loss), local
+            return fit_dataset(self.model, client.x, seed, task.local_epochs)
+        return fit_rows(self.model, (client.x, client.y, client.sample_weight), batches, seed)
 
 
 def evaluate(model: keras.Model, client: Client) -> dict[str, float]:

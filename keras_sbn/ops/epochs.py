@@ -47,8 +47,9 @@ class _Batches(keras.utils.PyDataset):
 
 def fit_rows(
     model: keras.Model, data: tuple[Any, ...], batches: Sequence[np.ndarray], seed: int
-) -> float:
-    """Trains as one `fit` would, with these row numbers as its batches. Returns the mean loss.
+) -> float | None:
+    """Trains as one `fit` would, with these row numbers as its batches. Returns the mean loss,
+    or None if the model's step reports none.
 
     `data` is `(x, y, sample_weight)`; the last two may be None. `seed` is for randomness that
     the model's own seed states do not govern.
@@ -58,16 +59,16 @@ def fit_rows(
         return fit_dataset(model, dataset, seed)
     # Each `fit` on TensorFlow first traces a tf.data pipeline, which can outlast the training.
     logs = (model.train_on_batch(*dataset[i], return_dict=True) for i in range(len(batches)))
-    losses = [log.get("loss", np.nan) for log in logs]
+    losses = [log["loss"] for log in logs if "loss" in log]
     model.optimizer.finalize_variable_values(model.trainable_weights)
-    return float(np.average(losses, weights=[len(rows) for rows in batches]))
+    return float(np.average(losses, weights=[len(rows) for rows in batches])) if losses else None
 
 
-def fit_dataset(model: keras.Model, dataset: Any, seed: int, epochs: int = 1) -> float:
-    """Trains on the batches in the order that `dataset` gives them. Returns the mean loss."""
+def fit_dataset(model: keras.Model, dataset: Any, seed: int, epochs: int = 1) -> float | None:
+    """Trains on the batches in the order that `dataset` gives them. Returns as `fit_rows` does."""
     with _global_seed(seed) as callbacks:
         history = model.fit(dataset, epochs=epochs, shuffle=False, callbacks=callbacks, verbose=0)
-    return float(np.mean(history.history.get("loss", np.nan)))
+    return float(np.mean(history.history["loss"])) if "loss" in history.history else None
 
 
 @contextlib.contextmanager

@@ -103,6 +103,34 @@ def test_a_strategys_options_reach_the_sites(strategy, tmp_path):
     assert_weights(model.get_weights(), expected.get_weights())
 
 
+@pytest.mark.parametrize("strategy", ["standalone", Strategy("fixbn", freeze_after=0)], ids=repr)
+def test_sharing_nothing_and_fixed_statistics(strategy, tmp_path):
+    model = with_bn(seed=1)
+    server = FlowerServer(Grid(tmp_path, "a", lambda: model), with_bn(), ["a"], strategy, rounds=1)
+    expected = Simulation(with_bn(), sites("a"), strategy, rounds=1)
+    server.run()
+    expected.run()
+    assert server.evaluate() == expected.evaluate()
+
+
+def test_the_server_waits_for_a_site_that_a_later_round_chooses(tmp_path):
+    expected = Simulation(compiled(), sites("ab"), "fedavg", rounds=1, fraction=0.5)
+    expected.run()
+    grid = Grid(tmp_path, "ab", compiled)
+    early = [node for node, name in grid.nodes.items() if name in expected.history[0]["clients"]]
+    answers = [early, list(grid.nodes)]
+    grid.get_node_ids = lambda: answers.pop(0)
+    FlowerServer(grid, compiled(), ["a", "b"], "fedavg", rounds=1, fraction=0.5).run()
+    assert answers == []
+
+
+def test_a_wrong_loader_does_not_send_the_sites_data(tmp_path):
+    grid = Grid(tmp_path, "a", compiled)
+    grid.app = flower_client_app(lambda context: (compiled(), data(0)))
+    with pytest.warns(UserWarning), pytest.raises(RuntimeError, match=r"Sequential, tuple$"):
+        FlowerServer(grid, compiled(), ["a"], "fedavg", rounds=1).run()
+
+
 def test_each_fault_names_its_site_and_the_round_goes_on(tmp_path):
     def tamper(name, reply):
         weights = reply.content["weights"]

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from keras import layers
 
-from keras_sbn.federated import Client, Simulation
+from keras_sbn.federated import Client, Simulation, Strategy
 from keras_sbn.federated.training import Trainer
 from tests.federated.cases import assert_weights, clients, compiled, data, with_bn
 
@@ -60,6 +60,7 @@ FAULTS = {
     "dtype": (lambda u: u.weights.update({KERNEL: np.full((3, 2), "x")}), "dtype <U1"),
     "missing": (lambda u: u.weights.pop(KERNEL), "missing, first '1.Dense.0'"),
     "extra": (lambda u: u.weights.update(more=np.ones(1)), "unexpected, first 'more'"),
+    "loss": (lambda u: setattr(u, "loss", np.nan), "training loss is NaN"),
     **{
         f"count {count}": (lambda u, n=count: setattr(u, "num_samples", n), "sample count")
         for count in (0, -8, 2.5, np.nan, True, None, 10**12)
@@ -130,6 +131,28 @@ def test_the_rate_can_change_between_rounds():
     expected, model.optimizer.learning_rate = model.get_weights(), 0.0
     run.run()
     assert_weights(model.get_weights(), expected)
+
+
+def test_a_new_optimizer_takes_over_between_rounds():
+    model = compiled()
+    run = Simulation(model, clients("a"), "fedavg", rounds=2)
+    run.run(until=1)
+    expected = model.get_weights()
+    model.compile(keras.optimizers.SGD(0.0), "mse")
+    run.run()
+    assert_weights(model.get_weights(), expected)
+
+
+def test_a_checkpoint_past_the_last_round_is_refused(tmp_path):
+    Simulation(compiled(), clients("a"), "fedavg", rounds=2, checkpoint=tmp_path / "run").run()
+    with pytest.raises(ValueError, match="`rounds` must be at least the 2"):
+        Simulation(compiled(), clients("a"), "fedavg", rounds=1, checkpoint=tmp_path / "run")
+
+
+def test_layer_normalization_of_one_channel_is_refused():
+    model = compiled(layers.Dense(1), layers.BatchNormalization(name="lone"))
+    with pytest.raises(ValueError, match="'lone', which has one channel"):
+        Strategy("fedavg-ln").prepare(model)
 
 
 @pytest.mark.parametrize(

@@ -140,18 +140,26 @@ def test_one_compiled_step_serves_all_clients_and_rounds():
     assert is_eager or traced < 4
 
 
-def test_mixed_precision_keeps_its_loss_scaling():
+def test_mixed_precision_finds_its_loss_scale_within_one_batch():
     results = []
     for policy in ("float32", "mixed_float16"):
         keras.config.set_dtype_policy(policy)
-        model = compiled(layers.Dense(4))
-        if policy != "float32":
-            model.compile(
-                keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD(0.1), 64.0), "mse"
-            )
-        Simulation(model, clients("a", "b"), Strategy("fedwon", clipping=0.1), rounds=2).run()
+        model, sites = compiled(layers.Dense(4)), clients("a", "b", "c")
+        sites["a"].y *= 50  # At the initial scale, its only step overflows.
+        sites["c"].x[0] = np.nan
+        run = Simulation(model, sites, Strategy("fedwon", clipping=0.1), rounds=1)
+        with pytest.warns(UserWarning, match="client 'c': .*NaN or inf"):
+            run.run()
         results.append(model.get_weights())
-    assert_weights(*results, atol=2e-3)
+    assert_weights(*results, atol=1e-2)
+
+
+def test_the_model_works_after_the_last_client_fails():
+    model, sites = with_bn(), clients("a")
+    sites["b"] = Client(np.ones((8, 5), "float32"), sites["a"].y)
+    with pytest.warns(UserWarning, match="client 'b'"):
+        Simulation(model, sites, "fedavg", rounds=1).run()
+    assert np.isfinite(model.evaluate(*data(0), verbose=0))
 
 
 def test_a_dataset_trains_like_its_arrays():
