@@ -127,6 +127,13 @@ class Run:
         self.scores.append(dict(zip(SCORE_COLUMNS, row, strict=True)))
         return float(values[0])
 
+    def average(self, epoch: int) -> float:
+        """Records the mean of that epoch's contexts, as "mean", and returns its accuracy."""
+        rows = [row for row in self.scores if row["epoch"] == epoch]
+        means = {name: np.mean([row[name] for row in rows]).round(4) for name in SCORE_COLUMNS[-4:]}
+        self.scores.append({**rows[0], "context": "mean", **means})
+        return float(means["accuracy"])
+
     def trace(self, curve: str, epoch: int, value: float) -> None:
         """Adds a point to the curve of that name, such as "validation error, %"."""
         row = (self.method, self.setting, self.seed, epoch, curve, round(float(value), 6))

@@ -57,7 +57,8 @@ def train(
         preprocessing=keras.layers.Rescaling(1 / 127.5, offset=-1),
         filters=preset.filters,
         units=preset.units,
-        normalize_dense=options["batch_size"] >= 16,
+        # BN after a dense layer has only the batch's rows to go by. GN and LN need no batch.
+        normalize_dense=options["batch_size"] >= 16 or strategy.name in ("fedavg-gn", "fedavg-ln"),
     )
     model = strategy.prepare(with_bn)
     model.compile(
@@ -83,10 +84,12 @@ def train(
             if "no usable update" not in str(error) or "NaN or inf" not in str(error):
                 raise
             logits[:] = np.nan  # every client diverged: that is a result too
+        if any(record["rejected"] for record in simulation.history):
+            logits[:] = np.nan  # some did, and the rest are not the federation that was asked for
         for k, domain in enumerate(data.context_names):
             rows = data.context_test == k
             run.score(end, data.y_test[rows], logits[rows], context=domain)
-        run.trace("accuracy, %", end, run.score(end, data.y_test, logits))
+        run.trace("accuracy, %", end, run.average(end))
     for record in simulation.history:
         run.trace("training loss", record["round"], record["loss"] or np.nan)
 
@@ -101,14 +104,17 @@ def main(argv: Sequence[str] | None = None) -> None:
     add("--alpha", type=float, help="Dirichlet label skew among a domain's clients")
     add("--rounds", type=int, help="(default: the preset's)")
     add("--rate", type=float, nargs="+", help="learning rates (default: each method's tuned one)")
-    add("--clipping", type=float, default=0.64, help="FedWon's threshold above batch 2; 0 is off")
+    add("--clipping", type=float, help="FedWon's, above batch 2; 0 is off (default: the preset's)")
     add("--validate", action="store_true", help="score on held-out training rows, for tuning")
     args = parser.parse_args(argv)
     if min(*args.batch_size, *(args.rate or [1]), 1 if args.rounds is None else args.rounds) <= 0:
         parser.error("--batch-size, --rate and --rounds must be positive")
     if not all(0 < fraction <= 1 for fraction in args.fraction):
         parser.error(f"--fraction must be above 0 and at most 1; received {args.fraction}")
+    if (args.clipping or 0) < 0 or (args.alpha is not None and not args.alpha > 0):
+        parser.error("--clipping must not be negative, and --alpha must be positive")
     preset = setup.PRESETS[args.dataset][args.preset]
+    clipping = setup.CLIPPING[args.preset] if args.clipping is None else args.clipping
     preset = replace(preset, rounds=args.rounds or preset.rounds)
     data = setup.cut(setup.load(args.dataset, args.data, preset), preset, args.validate)
     print(data)
@@ -128,11 +134,11 @@ def main(argv: Sequence[str] | None = None) -> None:
         if method == "fedprox":
             options["mu"] = 0.01 if args.dataset == "digits" else 0.001
         if method == "fedwon":
-            options["clipping"] = args.clipping if args.clipping and batch_size > 2 else None
+            options["clipping"] = clipping if clipping and batch_size > 2 else None
         strategy = federated.Strategy(method, **options)
         for rate in args.rate or [setup.default_rate(args.dataset, batch_size, method)]:
             setting = f"B={batch_size} C={fraction:g} lr={rate:g}"
-            setting += f" agc={args.clipping:g}" if options.get("clipping") else ""
+            setting += f" agc={clipping:g}" if options.get("clipping") else ""
             run = experiment.Run(method, setting, seed)
             if results.should_train(run):
                 train(

@@ -48,6 +48,9 @@ PRESETS = {
     },
 }
 
+# FedWon's threshold. The published one slows a short run down.
+CLIPPING = {"paper": 0.1, "cpu": 0.64, "smoke": 0.64}
+
 # The best rates under `--preset cpu --validate`, by data set and batch size.
 RATES: dict[tuple[str, int], dict[str, float]] = {}
 

@@ -44,8 +44,10 @@ def test_all_methods_on_digits_with_an_image_folder(example, tmp_path, monkeypat
     assert [(row["method"], row["context"]) for row in rows] == [
         (method, context)
         for method in script.METHODS
-        for context in ("mnist", "synth_digits", "all")
+        for context in ("mnist", "synth_digits", "mean")
     ]
+    first, second, mean = (float(row["accuracy"]) for row in rows[:3])
+    assert mean == pytest.approx((first + second) / 2, abs=1e-3)
 
 
 def test_domainnet_at_batch_1(example, tmp_path, monkeypatch, started):
@@ -54,7 +56,7 @@ def test_domainnet_at_batch_1(example, tmp_path, monkeypatch, started):
         write_images(tmp_path / "domainnet" / domain, [*classes, "anvil"])
     flags = "--dataset domainnet --methods fedwon --batch-size 1 --rounds 1 --rate 0.001"
     rows = run_twice(example("fedwon"), tmp_path, monkeypatch, *flags.split())
-    assert [row["context"] for row in rows] == ["real", "sketch", "all"]
+    assert [row["context"] for row in rows] == ["real", "sketch", "mean"]
     ((model, _, strategy, options),) = started
     assert (model.name, model.output_shape, options["batch_size"]) == ("alexnet", (None, 10), 1)
     assert strategy.options == {"clipping": None}
