@@ -10,6 +10,7 @@ from dataclasses import asdict, dataclass
 import experiment
 import keras
 import numpy as np
+from shuffled_batches import ShuffledBatches
 
 from keras_sbn import KMeansAssignment, KMeansContexts, datasets, models
 
@@ -83,12 +84,12 @@ def train(run: experiment.Run, data: datasets.Dataset, preset: Preset) -> None:
         by_hand = keras.Model([model.input, assignment.output], model.output)
         unknown = np.full(len(data.x_test), -1, "int32")
 
+    batches = ShuffledBatches(data.x_train, data.y_train, preset.batch_size, run.seed)
     for start in range(0, preset.epochs, preset.score_every):
         end = min(start + preset.score_every, preset.epochs)
         history = model.fit(
-            data.x_train,
-            data.y_train,
-            batch_size=preset.batch_size,
+            batches,
+            shuffle=False,
             initial_epoch=start,
             epochs=end,
             callbacks=callbacks,

@@ -12,6 +12,7 @@ from typing import Any
 import experiment
 import keras
 import numpy as np
+from shuffled_batches import ShuffledBatches
 
 from keras_sbn import datasets, models
 
@@ -100,9 +101,10 @@ def train(run: experiment.Run, data: datasets.Dataset, preset: Preset) -> None:
         "val_accuracy", patience=preset.patience, restore_best_weights=True
     )
     history = model.fit(
-        *rows(kept),
+        ShuffledBatches(*rows(kept), preset.batch_size, run.seed),
+        shuffle=False,
         validation_data=rows(held_out),
-        batch_size=preset.batch_size,
+        validation_batch_size=preset.batch_size,
         epochs=preset.epochs,
         callbacks=[stopping],
         verbose=2,
