@@ -1,4 +1,4 @@
-"""Every check: `nox` runs them all, and `nox -s "tests(jax)" -- -k mask` a part."""
+"""Every check: `nox -j 2` runs them all, and `nox -s "tests(jax)" -- -k mask` a part."""
 
 import os
 import shutil
@@ -6,7 +6,9 @@ from pathlib import Path
 
 import nox
 
+nox.needs_version = ">=2026.10.20"
 nox.options.reuse_venv = "yes"
+nox.options.allow_parallel = True
 
 ROOT = Path(__file__).parent
 # Each backend is tested without the other two, so that a stray import fails.
@@ -46,8 +48,9 @@ def lint(session: nox.Session) -> None:
 def tests(session: nox.Session, backend: str) -> None:
     """The tests on one backend."""
     install(session, *BACKENDS[backend], *TEST_TOOLS)
-    # Workers would compete for a GPU's memory: pass `-- -n 0` there.
-    workers = ["-n", str(min(os.cpu_count() or 1, 4)), "--dist", "loadfile"]
+    # Half the cores, since two sessions run at once. On a GPU, leave out `-j` and pass `-- -n 0`.
+    count = min((os.cpu_count() or 1) // 2, 4)
+    workers = ["-n", str(count if count > 1 else 0), "--dist", "loadfile"]
     session.run(
         *("pytest", "-q", "-m", f"not ({LEFT_OUT[backend]})", *workers, *session.posargs),
         env={"KERAS_BACKEND": backend, **TEST_ENV},
@@ -87,7 +90,7 @@ def oldest(session: nox.Session) -> None:
     session.run("pytest", "-q", *tests, env={"KERAS_BACKEND": "tensorflow", **TEST_ENV})
 
 
-@nox.session(default=False)
+@nox.session(default=False, allow_parallel=False)
 def benchmark(session: nox.Session) -> None:
     """The table of docs/performance.md."""
     install(session, ".[jax,tensorflow,torch]", "torch==2.13.0")
