@@ -29,7 +29,7 @@ class Preset:
 _DIGITS = {
     "paper": Preset(28, (64, 64, 128), (2048, 512), 100, 10, 743),
     # Whole batches: 743 rows end each round on a batch of 7, which upsets the methods with BN.
-    "cpu": Preset(16, (8, 16, 16), (128, 64), 24, 8, 736, 1500),
+    "cpu": Preset(16, (16, 32, 32), (256, 128), 32, 8, 736, 1500),
     "smoke": Preset(8, (4, 4, 4), (8,), 2, 1, 32, 16),
 }
 _PHOTOS = {
@@ -43,7 +43,7 @@ PRESETS = {
     "domainnet": _PHOTOS,
     "cifar10": {
         "paper": replace(_DIGITS["paper"], image_size=32, train_rows=None),
-        "cpu": replace(_DIGITS["cpu"], rounds=16, train_rows=6000, test_rows=2000),
+        "cpu": Preset(16, (8, 16, 16), (128, 64), 16, 8, 6000, 2000),
         "smoke": replace(_DIGITS["smoke"], train_rows=128),
     },
 }
