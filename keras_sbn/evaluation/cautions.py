@@ -5,7 +5,7 @@ import numpy as np
 
 from keras_sbn.evaluation.task import Task
 
-# Shares of the label's entropy. The four digit domains reach 1%, CIFAR-100's superclasses 65%.
+# Shares of the label's entropy. The four digit domains reach 1%, CIFAR-100's superclasses 63%.
 _UNEVEN, _LEAK = 0.05, 0.3
 _FEWEST_ROWS = 50
 
