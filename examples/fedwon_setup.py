@@ -52,7 +52,13 @@ PRESETS = {
 CLIPPING = {"paper": 0.1, "cpu": 0.64, "smoke": 0.64}
 
 # The best rates under `--preset cpu --validate`, by data set and batch size.
-RATES: dict[tuple[str, int], dict[str, float]] = {}
+RATES: dict[tuple[str, int], dict[str, float]] = {
+    ("digits", 32): {
+        "standalone": 0.1, "fedavg": 0.3, "fedprox": 0.1, "fedavg-gn": 0.1, "fedavg-ln": 0.1,
+        "silobn": 0.3, "fixbn": 0.01, "fedbn": 0.3, "fedwon": 0.1,
+    },
+    ("digits", 4): {"fedavg": 0.03, "fedwon": 0.1},
+}  # fmt: skip
 
 
 def default_rate(dataset: str, batch_size: int, method: str) -> float:
