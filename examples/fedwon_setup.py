@@ -58,6 +58,7 @@ RATES: dict[tuple[str, int], dict[str, float]] = {
         "silobn": 0.3, "fixbn": 0.01, "fedbn": 0.3, "fedwon": 0.1,
     },
     ("digits", 4): {"fedavg": 0.03, "fedwon": 0.1},
+    ("cifar10", 32): {"fedavg": 0.3, "fedwon": 0.1},
 }  # fmt: skip
 
 
