@@ -51,13 +51,18 @@ PRESETS = {
 # FedWon's threshold. The published one slows a short run down.
 CLIPPING = {"paper": 0.1, "cpu": 0.64, "smoke": 0.64}
 
-# The best rates under `--preset cpu --validate`, by data set and batch size.
+# The best rates under `--preset cpu --validate`, by data set and batch size, unless 0.01.
 RATES: dict[tuple[str, int], dict[str, float]] = {
     ("digits", 32): {
         "standalone": 0.1, "fedavg": 0.3, "fedprox": 0.1, "fedavg-gn": 0.1, "fedavg-ln": 0.1,
         "silobn": 0.3, "fixbn": 0.01, "fedbn": 0.3, "fedwon": 0.1,
     },
     ("digits", 4): {"fedavg": 0.03, "fedwon": 0.1},
+    ("office", 32): {
+        "fedavg": 0.3, "fedavg-gn": 0.1, "fedavg-ln": 0.03, "fedbn": 0.3, "fedwon": 0.1,
+    },
+    ("office", 2): {"fedavg-gn": 0.003, "fedavg-ln": 0.003, "fedwon": 0.003},
+    ("office", 1): {"fedavg-gn": 0.003, "fedwon": 0.003},
     ("cifar10", 32): {"fedavg": 0.3, "fedwon": 0.1},
 }  # fmt: skip
 
