@@ -140,6 +140,20 @@ def test_one_compiled_step_serves_all_clients_and_rounds():
     assert is_eager or traced < 4
 
 
+def test_mixed_precision_keeps_its_loss_scaling():
+    results = []
+    for policy in ("float32", "mixed_float16"):
+        keras.config.set_dtype_policy(policy)
+        model = compiled(layers.Dense(4))
+        if policy != "float32":
+            model.compile(
+                keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD(0.1), 64.0), "mse"
+            )
+        Simulation(model, clients("a", "b"), Strategy("fedwon", clipping=0.1), rounds=2).run()
+        results.append(model.get_weights())
+    assert_weights(*results, atol=2e-3)
+
+
 def test_mixed_precision_finds_its_loss_scale_within_one_batch():
     results = []
     for policy in ("float32", "mixed_float16"):
