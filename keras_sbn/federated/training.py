@@ -87,19 +87,8 @@ class Trainer:
     def train(self, name: str, client: Client, task: Task, start: Arrays) -> tuple[Update, Arrays]:
         """Trains from the weights `start`. Returns what is sent, and what stays on the client."""
         assign_all(self._fresh)
-        loss = self._fit(name, client, task, start)
-        if isinstance(self._optimizer, LossScaleOptimizer):
-            # Loss scaling skips steps until it finds a scale, which could take a small client's
-            # whole round. Such a client starts again from the scale that it reached.
-            scale, variable = self._optimizer.initial_scale, self._optimizer.dynamic_scale
-            while (reached := float(to_array(variable))) < scale:
-                if reached < _LEAST_LOSS_SCALE:
-                    raise FloatingPointError("its gradients hold NaN or inf at every loss scale")
-                if math.log2(scale / reached) <= 0.1 * self._count_steps():
-                    break
-                assign_all(self._fresh)
-                variable.assign(scale := reached)
-                loss = self._fit(name, client, task, start)
+        scaled = isinstance(self._optimizer, LossScaleOptimizer)
+        loss = (self._fit_with_loss_scale if scaled else self._fit)(name, client, task, start)
         local = self.weights.read(self.local)
         if fault := non_finite(local):  # the server never sees these
             raise FloatingPointError(f"local {fault}")
@@ -107,6 +96,25 @@ class Trainer:
 
     def _count_steps(self) -> int:
         return int(keras.ops.convert_to_numpy(self._optimizer.iterations))
+
+    def _fit_with_loss_scale(
+        self, name: str, client: Client, task: Task, start: Arrays
+    ) -> float | None:
+        """Loss scaling skips steps until it finds a scale, which could take a small client's
+        whole round. Such a client starts again from the scale that it reached."""
+        scale, variable = self._optimizer.initial_scale, self._optimizer.dynamic_scale
+        while True:
+            loss = self._fit(name, client, task, start)
+            reached = float(to_array(variable))
+            if reached >= scale:
+                return loss
+            if reached < _LEAST_LOSS_SCALE:
+                raise FloatingPointError("its gradients hold NaN or inf at every loss scale")
+            if math.log2(scale / reached) <= 0.1 * self._count_steps():
+                return loss
+            scale = reached
+            assign_all(self._fresh)
+            variable.assign(scale)
 
     def _fit(self, name: str, client: Client, task: Task, start: Arrays) -> float | None:
         # Randomness depends on these alone, not on who trained before, or in which process.
