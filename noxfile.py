@@ -96,7 +96,7 @@ def oldest(session: nox.Session) -> None:
     install(session, ".[keras-cv]", "keras~=3.15.0", "keras-hub~=0.32.0", "pytest")
     session.run("python", "-c", "import keras_cv, keras_hub")  # or their tests would be skipped
     tests = session.posargs or [
-        *("tests/adamatch", "tests/layers/sbn/test_equations.py", "tests/saved/test_interface.py"),
+        *("tests/adamatch", "tests/layers/sbn/test_equations.py"),
         # Keras 3.15 cannot read the config of the stock loss that 3.16 wrote into the other files.
         "tests/saved/test_saved_models.py::test_format_1",
         *("tests/surgery/test_keras_hub.py", "tests/graph", "tests/runtime/test_internals.py"),

@@ -19,7 +19,7 @@ from keras import layers
 from sklearn.linear_model import LogisticRegression
 
 import keras_sbn
-from keras_sbn.contexts.id_inputs import SBN
+from keras_sbn.contexts.id_input import SBN
 
 ROWS = 128
 COLUMNS = ("BN", "adapt", "adapt, one class", "add_context")

@@ -13,8 +13,8 @@ import keras
 import numpy as np
 from keras import tree
 
-from keras_sbn.contexts.id_inputs import context_layers, find_contexts, find_readers, may_hold_ids
-from keras_sbn.contexts.scope import WithContext
+from keras_sbn.contexts.custom_layers import WithContext
+from keras_sbn.contexts.id_input import context_layers, find_contexts, find_readers, may_hold_ids
 from keras_sbn.graph.finding import sublayers
 from keras_sbn.graph.inlining import inline
 from keras_sbn.runtime.compiling import compiled_inference

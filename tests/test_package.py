@@ -18,7 +18,7 @@ from tests.running import BACKEND
 PACKAGE = Path(keras_sbn.__file__).parent
 TIERS = [
     *("arguments extras", "datasets", "ops", "runtime", "layers optimizers", "graph", "contexts"),
-    *("surgery", "callbacks models", "adaptation", "federated evaluation adamatch"),
+    *("statistics", "surgery", "callbacks models", "adaptation", "federated evaluation adamatch"),
 ]
 LEVELS = {part: level for level, tier in enumerate(TIERS) for part in tier.split()}
 FRAMEWORKS = {"jax", "tensorflow", "torch"}
@@ -47,8 +47,10 @@ def sources(*left_out):
     return [PACKAGE / path for path in paths if not path.as_posix().startswith(left_out)]
 
 
-def test_only_the_backends_and_the_runtime_name_a_backend():
-    for path in sources("ops/backend", "runtime/"):
+def test_few_modules_name_a_backend():
+    allowed = ["ops/backend", "runtime/", "layers/sbn/", "contexts/table_rows"]
+    allowed += [f"federated/{name}" for name in ("epochs", "seeding", "hidden_state", "gpu_memory")]
+    for path in sources(*allowed, "adamatch/keras_cv_view"):
         assert not FRAMEWORKS & {top for top, *_ in imports(path)}, path
         assert "backend.backend()" not in path.read_text(), path
 
@@ -73,6 +75,20 @@ def test_public_layers_are_registered():
     assert classes
     for layer in classes:
         assert keras.saving.get_registered_object(f"keras_sbn>{layer.__name__}") is layer
+
+
+@pytest.mark.parametrize(
+    ("module", "base"),
+    [
+        (keras_sbn.layers, keras.Layer),
+        (keras_sbn.callbacks, keras.callbacks.Callback),
+        (keras_sbn.optimizers, keras.Optimizer),
+    ],
+)
+def test_classes_are_also_found_where_keras_keeps_theirs(module, base):
+    classes = {name: v for name, v in vars(keras_sbn).items() if isinstance(v, type)}
+    wanted = {n: v for n, v in classes.items() if issubclass(v, base) and not hasattr(v, "fit")}
+    assert {name: getattr(module, name) for name in module.__all__} == wanted
 
 
 def test_a_missing_backend_is_explained():

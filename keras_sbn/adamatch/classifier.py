@@ -7,7 +7,7 @@ import keras
 import numpy as np
 from keras import ops, tree
 
-from keras_sbn.contexts.id_inputs import context_layers, may_hold_ids
+from keras_sbn.contexts.id_input import context_layers, may_hold_ids
 from keras_sbn.graph.finding import sublayers
 from keras_sbn.ops import Tensor
 

@@ -7,10 +7,10 @@ from typing import Any
 import keras
 import numpy as np
 
+from keras_sbn.adamatch.keras_cv_view import wrap_keras_cv
 from keras_sbn.adamatch.views import make_view
 from keras_sbn.arguments import check_counts
 from keras_sbn.runtime.host import to_host
-from keras_sbn.runtime.keras_cv_view import wrap_keras_cv
 
 
 class DomainBatches(keras.utils.PyDataset):

@@ -9,8 +9,8 @@ import numpy as np
 
 from keras_sbn.adaptation import classes
 from keras_sbn.adaptation.estimator import Estimate, estimate
+from keras_sbn.adaptation.forward_pass import row_shapes
 from keras_sbn.adaptation.inputs import Inputs, finite_rows
-from keras_sbn.adaptation.passes import row_shapes
 from keras_sbn.adaptation.report import Report
 from keras_sbn.adaptation.sampling import Sample, Window
 from keras_sbn.adaptation.slots import Slots, State

@@ -1,7 +1,7 @@
 """Finds a context's statistics from its rows, with caution in proportion to the evidence.
 
 A layer's input can differ from training because of the context, or because the rows hold other
-classes. `ops.matching` moves each channel by the share of the difference that is likely to be the
+classes. `matching` moves each channel by the share of the difference that is likely to be the
 context's. This module says how noisy the rows' evidence is, in four passes:
 
 1. Under the rows' own statistics, the contrast of the outputs shows whether they hold many classes.
@@ -17,10 +17,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from keras_sbn.adaptation import classes, mixing
-from keras_sbn.adaptation.passes import Passes, Result
+from keras_sbn.adaptation.forward_pass import Passes, Result
+from keras_sbn.adaptation.matching import Aim
 from keras_sbn.adaptation.reference import Reference, contrast
 from keras_sbn.adaptation.slots import Slots
-from keras_sbn.ops.matching import Aim
 from keras_sbn.runtime.host import count_rows, take_rows
 
 # Noise is a squared shift in standard deviations. Even a long recording has this much, since the

@@ -7,12 +7,12 @@ import keras
 import numpy as np
 from keras import tree
 
-from keras_sbn.contexts.id_inputs import Contexts
-from keras_sbn.contexts.source import check_shapes
+from keras_sbn.contexts.id_input import Contexts
 from keras_sbn.graph.steps import is_graph
 from keras_sbn.runtime import streaming
 from keras_sbn.runtime.host import count_rows, map_arrays, take_rows, to_host
 from keras_sbn.runtime.streaming import is_data_set
+from keras_sbn.statistics.source import check_shapes
 
 # Arrays are read this many rows at a time, so a memory-mapped file need not fit in memory.
 _READ_ROWS = 1024

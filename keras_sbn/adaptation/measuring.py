@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from keras_sbn.adaptation.passes import Passes, most_rows, row_shapes
-from keras_sbn.contexts.population import Population
-from keras_sbn.ops.matching import Aim
+from keras_sbn.adaptation.forward_pass import Passes, most_rows, row_shapes
+from keras_sbn.adaptation.matching import Aim
 from keras_sbn.runtime import processes
 from keras_sbn.runtime.host import join_rows, take_rows
+from keras_sbn.statistics.population import Population
 
 # Rows wait until their context has enough for a pass, up to this many passes' worth in all.
 _WAITING_PASSES = 16

@@ -19,7 +19,7 @@ from keras_sbn.adaptation.settling import Settling
 from keras_sbn.adaptation.slots import Slots
 from keras_sbn.adaptation.takeover import take_over
 from keras_sbn.arguments import is_integer
-from keras_sbn.contexts.id_inputs import find_contexts
+from keras_sbn.contexts.id_input import find_contexts
 from keras_sbn.contexts.names import Name, NamedContexts, Names, check_named, read_names
 from keras_sbn.ops import Tensor
 from keras_sbn.runtime.host import count_rows, take_rows

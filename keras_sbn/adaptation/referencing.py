@@ -8,10 +8,10 @@ import numpy as np
 from keras import tree
 
 from keras_sbn.adaptation import classes
+from keras_sbn.adaptation.forward_pass import Passes
+from keras_sbn.adaptation.matching import Aim
 from keras_sbn.adaptation.measuring import Batch, by_context
-from keras_sbn.adaptation.passes import Passes
 from keras_sbn.adaptation.reference import Reference, contrast
-from keras_sbn.ops.matching import Aim
 from keras_sbn.ops.moments import Moments
 from keras_sbn.runtime import processes
 from keras_sbn.runtime.host import take_rows

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from keras_sbn.adaptation.estimator import Estimate
-from keras_sbn.adaptation.passes import most_rows
+from keras_sbn.adaptation.forward_pass import most_rows
 from keras_sbn.runtime.host import count_rows, join_rows, take_rows
 
 _WINDOW_ROWS = 128

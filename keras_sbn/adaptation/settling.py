@@ -10,8 +10,8 @@ import keras
 import numpy as np
 
 from keras_sbn.adaptation.batches import ContextBatches
+from keras_sbn.adaptation.forward_pass import row_shapes
 from keras_sbn.adaptation.measuring import Batch, measure_statistics
-from keras_sbn.adaptation.passes import row_shapes
 from keras_sbn.adaptation.referencing import measure_reference
 from keras_sbn.adaptation.sampling import Sample
 from keras_sbn.adaptation.slots import Slots

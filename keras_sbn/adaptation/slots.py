@@ -7,15 +7,15 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_sbn.adaptation.passes import Passes
+from keras_sbn.adaptation.forward_pass import Passes
 from keras_sbn.adaptation.reference import Reference
-from keras_sbn.contexts.id_inputs import Contexts
+from keras_sbn.contexts.id_input import Contexts
 from keras_sbn.contexts.names import Name, Names
 from keras_sbn.contexts.resizing import resize, tables
+from keras_sbn.contexts.table_rows import read_row, write_row
 from keras_sbn.optimizers.copying import copy_optimizer
 from keras_sbn.runtime import internals
 from keras_sbn.runtime.host import assign, to_host
-from keras_sbn.runtime.rows import read_row, write_row
 
 # What a context is: a row of each table, keyed "layer number/weight name", and "rows".
 State = dict[str, np.ndarray]

@@ -7,7 +7,7 @@ import keras
 import numpy as np
 
 from keras_sbn.adaptation.slots import Slots
-from keras_sbn.contexts.id_inputs import SBN, build_contexts, context_layers
+from keras_sbn.contexts.id_input import SBN, build_contexts, context_layers
 from keras_sbn.contexts.names import Name, NamedContexts, Names, check_named, read_names
 from keras_sbn.contexts.resizing import resize
 from keras_sbn.graph.copying import copy_model

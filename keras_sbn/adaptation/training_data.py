@@ -9,12 +9,12 @@ import numpy as np
 
 from keras_sbn.adaptation import classes
 from keras_sbn.adaptation.batches import ContextBatches
+from keras_sbn.adaptation.forward_pass import most_rows, values_per_row
 from keras_sbn.adaptation.inputs import Inputs
 from keras_sbn.adaptation.measuring import Batch
-from keras_sbn.adaptation.passes import most_rows, values_per_row
 from keras_sbn.contexts.names import Names
 from keras_sbn.graph.steps import is_graph
-from keras_sbn.ops.contexts import UNKNOWN
+from keras_sbn.layers.sbn.context import UNKNOWN
 from keras_sbn.runtime import streaming
 from keras_sbn.runtime.host import count_rows, map_arrays, take_rows, to_host
 

@@ -11,10 +11,10 @@ import numpy as np
 from keras import ops
 
 from keras_sbn.arguments import check_integer
-from keras_sbn.contexts.id_inputs import context_layers
+from keras_sbn.contexts.id_input import context_layers
 from keras_sbn.graph.finding import sublayers
 from keras_sbn.layers.kmeans_assignment import KMeansAssignment
-from keras_sbn.layers.supervised_batch_normalization import SupervisedBatchNormalization
+from keras_sbn.layers.sbn.layer import SupervisedBatchNormalization
 from keras_sbn.ops import Tensor
 from keras_sbn.runtime import clustering, processes, streaming
 from keras_sbn.runtime.host import all_or_nothing

@@ -4,10 +4,10 @@ from typing import Any
 
 import keras
 
-from keras_sbn.contexts.recalibration import Recalibration, plan
-from keras_sbn.contexts.source import CACHE_BYTES, Source
 from keras_sbn.runtime import processes
 from keras_sbn.runtime.streaming import BATCH_SIZE
+from keras_sbn.statistics.recalibration import Recalibration, plan
+from keras_sbn.statistics.source import CACHE_BYTES, Source
 
 
 class Recalibrate(keras.callbacks.Callback):

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 import keras
 import numpy as np
 
-from keras_sbn.layers.supervised_batch_normalization import SupervisedBatchNormalization
+from keras_sbn.layers.sbn.layer import SupervisedBatchNormalization
 from keras_sbn.runtime.internals import reshape_variable
 
 

@@ -5,10 +5,10 @@ from typing import Any
 from keras import tree
 from keras.layers import Layer
 
-from keras_sbn.contexts.scope import CONTEXT_NAME, WithContext, scoped_layers
+from keras_sbn.contexts.custom_layers import CONTEXT_NAME, WithContext, scoped_layers
 from keras_sbn.graph.edited import Edited
 from keras_sbn.graph.rewriter import Rewriter
-from keras_sbn.layers.supervised_batch_normalization import SupervisedBatchNormalization
+from keras_sbn.layers.sbn.layer import SupervisedBatchNormalization
 
 
 class ContextRewriter(Rewriter):

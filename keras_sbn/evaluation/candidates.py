@@ -11,7 +11,7 @@ from keras_sbn.graph.copying import copy_model
 from keras_sbn.graph.finding import describe, find_layers
 from keras_sbn.graph.inputs import input_specs
 from keras_sbn.graph.steps import is_graph
-from keras_sbn.layers.supervised_batch_normalization import SupervisedBatchNormalization
+from keras_sbn.layers.sbn.layer import SupervisedBatchNormalization
 from keras_sbn.optimizers.copying import copy_optimizer
 from keras_sbn.runtime.host import assign
 from keras_sbn.surgery.convert import convert

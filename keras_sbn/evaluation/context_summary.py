@@ -7,12 +7,12 @@ import keras
 import numpy as np
 
 from keras_sbn.arguments import check_count
-from keras_sbn.contexts.cautions import FEW_ROWS
 from keras_sbn.contexts.names import NamedContexts
-from keras_sbn.contexts.population import measured_rows
 from keras_sbn.graph.finding import describe, sublayers
-from keras_sbn.layers.supervised_batch_normalization import SupervisedBatchNormalization
+from keras_sbn.layers.sbn.layer import SupervisedBatchNormalization
 from keras_sbn.runtime.host import to_host
+from keras_sbn.statistics.cautions import FEW_ROWS
+from keras_sbn.statistics.population import measured_rows
 
 SBN = SupervisedBatchNormalization
 

@@ -7,7 +7,7 @@ import keras
 import numpy as np
 
 from keras_sbn.adaptation.model import ContextModel
-from keras_sbn.contexts.id_inputs import find_contexts
+from keras_sbn.contexts.id_input import find_contexts
 from keras_sbn.evaluation import candidates, recipes
 from keras_sbn.evaluation.training import Run, Setup
 from keras_sbn.runtime.host import to_host

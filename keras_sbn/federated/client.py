@@ -5,7 +5,7 @@ from typing import Any
 import keras
 
 from keras_sbn.arguments import check_counts
-from keras_sbn.runtime.epochs import as_rows
+from keras_sbn.federated.epochs import as_rows
 from keras_sbn.runtime.host import count_rows, map_arrays
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from keras_sbn.federated.weights import Arrays, Weights
-from keras_sbn.layers.supervised_batch_normalization import SupervisedBatchNormalization
+from keras_sbn.layers.sbn.layer import SupervisedBatchNormalization
 
 
 def counter_keys(weights: Weights, keys: list[str]) -> dict[str, str]:

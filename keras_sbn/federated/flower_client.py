@@ -12,11 +12,11 @@ from keras_sbn.federated import checkpoint as checkpoints
 from keras_sbn.federated import flower_records as records
 from keras_sbn.federated.accumulation import PENDING
 from keras_sbn.federated.client import Client
+from keras_sbn.federated.gpu_memory import allocate_on_demand
 from keras_sbn.federated.strategy import as_strategy, shared_keys
 from keras_sbn.federated.training import Task, Trainer, evaluate
 from keras_sbn.federated.weights import Arrays, Weights, mismatch
 from keras_sbn.runtime.files import replacing
-from keras_sbn.runtime.gpu_memory import allocate_on_demand
 
 Loader = Callable[[Any], tuple[keras.Model, Client]]
 

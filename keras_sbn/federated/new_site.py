@@ -8,14 +8,14 @@ from typing import Any
 
 import keras
 
-from keras_sbn.contexts.recalibration import Recalibration
-from keras_sbn.contexts.source import Source
 from keras_sbn.federated.aggregation import Average, Update
 from keras_sbn.federated.context_weights import counter_keys, rows_added
 from keras_sbn.federated.strategy import Strategy, shared_keys
 from keras_sbn.federated.weights import Arrays, Weights
 from keras_sbn.graph.finding import describe
-from keras_sbn.layers.supervised_batch_normalization import SupervisedBatchNormalization
+from keras_sbn.layers.sbn.layer import SupervisedBatchNormalization
+from keras_sbn.statistics.recalibration import Recalibration
+from keras_sbn.statistics.source import Source
 
 _MEASURABLE = (keras.layers.BatchNormalization, SupervisedBatchNormalization)
 

@@ -12,6 +12,7 @@ from typing import Any
 import keras
 from keras import layers
 
+from keras_sbn.federated.hidden_state import Buffer
 from keras_sbn.federated.weights import Weights
 from keras_sbn.graph.finding import describe, sublayers
 from keras_sbn.layers.affine_normalization import AffineNormalization
@@ -19,7 +20,6 @@ from keras_sbn.layers.weight_standardization import WeightStandardized
 from keras_sbn.models.cnn import RELU_GAIN
 from keras_sbn.optimizers.adaptive_gradient_clipping import AdaptiveGradientClipping
 from keras_sbn.optimizers.proximal import Proximal
-from keras_sbn.runtime.hidden_state import Buffer
 from keras_sbn.surgery.norm_swaps import replace_batch_norm
 from keras_sbn.surgery.to_norm_free import option_advice, replaced_kinds, to_norm_free
 

@@ -13,15 +13,16 @@ import numpy as np
 from keras.optimizers import LossScaleOptimizer
 
 from keras_sbn.contexts.names import NamedContexts
+from keras_sbn.federated import hidden_state
 from keras_sbn.federated.accumulation import PENDING, Accumulation
 from keras_sbn.federated.aggregation import Update
 from keras_sbn.federated.client import Client, is_dataset
 from keras_sbn.federated.context_weights import counter_keys, rows_added
+from keras_sbn.federated.epochs import fit_dataset, fit_rows, is_stock
 from keras_sbn.federated.strategy import BATCH_NORMS, Strategy, shared_keys, wrap_optimizer
 from keras_sbn.federated.weights import Arrays, Weights, non_finite, to_array
 from keras_sbn.optimizers.proximal import Proximal
-from keras_sbn.runtime import hidden_state, internals
-from keras_sbn.runtime.epochs import fit_dataset, fit_rows, is_stock
+from keras_sbn.runtime import internals
 from keras_sbn.runtime.host import assign_all, count_rows, to_host
 
 _LEAST_LOSS_SCALE = 2.0**-16

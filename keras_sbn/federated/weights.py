@@ -10,8 +10,8 @@ from typing import Any, TypeAlias
 import keras
 import numpy as np
 
+from keras_sbn.federated.hidden_state import Buffer, buffers
 from keras_sbn.graph.finding import sublayers
-from keras_sbn.runtime.hidden_state import Buffer, buffers
 from keras_sbn.runtime.host import assign_all
 
 Arrays: TypeAlias = dict[str, np.ndarray]

@@ -7,8 +7,8 @@ import keras
 from keras import ops
 
 from keras_sbn.layers.affine_normalization import AffineNormalization
+from keras_sbn.layers.sbn import recomputation
 from keras_sbn.ops import Tensor, backend
-from keras_sbn.runtime import recomputation
 
 
 class MultimodalNormalization(AffineNormalization):

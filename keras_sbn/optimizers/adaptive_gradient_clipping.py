@@ -12,7 +12,7 @@ from typing import Any
 import keras
 
 from keras_sbn.ops import Tensor
-from keras_sbn.ops.clipping import clip_by_unit
+from keras_sbn.optimizers.clipping import clip_by_unit
 from keras_sbn.optimizers.exclusion import Exclusion, group_by_layer
 from keras_sbn.optimizers.wrapper import OptimizerWrapper
 

@@ -5,14 +5,14 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_sbn.contexts.id_inputs import build_contexts, find_contexts
+from keras_sbn.contexts.id_input import build_contexts, find_contexts
 from keras_sbn.contexts.names import NamedContexts
-from keras_sbn.contexts.recalibration import Recalibration
 from keras_sbn.contexts.resizing import resize
-from keras_sbn.contexts.source import CACHE_BYTES, Source, feed, without_targets
 from keras_sbn.graph.copying import copy_model
 from keras_sbn.runtime.host import assign, count_rows
 from keras_sbn.runtime.streaming import BATCH_SIZE
+from keras_sbn.statistics.recalibration import Recalibration
+from keras_sbn.statistics.source import CACHE_BYTES, Source, feed, without_targets
 
 
 def add_context(

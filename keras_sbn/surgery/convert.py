@@ -10,8 +10,8 @@ import numpy as np
 from keras import KerasTensor, tree
 from keras.layers import BatchNormalization, Layer, LayerNormalization
 
+from keras_sbn.contexts.custom_layers import CONTEXT_NAME, ScopedBatchNormalization, WithContext
 from keras_sbn.contexts.rewriting import ContextRewriter
-from keras_sbn.contexts.scope import CONTEXT_NAME, ScopedBatchNormalization, WithContext
 from keras_sbn.graph.copying import copy_model, custom_objects
 from keras_sbn.graph.finding import (
     Kinds,
@@ -23,7 +23,7 @@ from keras_sbn.graph.finding import (
 )
 from keras_sbn.graph.opening import hidden_layers
 from keras_sbn.graph.steps import Step, is_graph
-from keras_sbn.layers.supervised_batch_normalization import SupervisedBatchNormalization
+from keras_sbn.layers.sbn.layer import SupervisedBatchNormalization
 from keras_sbn.runtime.host import assign, copy_weights
 from keras_sbn.surgery.norm_config import shared_config
 from keras_sbn.surgery.selection import Only, select

@@ -8,10 +8,10 @@ import numpy as np
 from keras import KerasTensor, layers, ops, tree
 
 from keras_sbn.arguments import is_integer
-from keras_sbn.contexts.id_inputs import context_of, find_id_inputs, find_readers, in_use
+from keras_sbn.contexts.custom_layers import ScopedBatchNormalization, WithContext
+from keras_sbn.contexts.id_input import context_of, find_id_inputs, find_readers, in_use
 from keras_sbn.contexts.names import NamedContexts
 from keras_sbn.contexts.rewriting import ContextRewriter
-from keras_sbn.contexts.scope import ScopedBatchNormalization, WithContext
 from keras_sbn.graph.copying import custom_objects
 from keras_sbn.graph.edited import Edited, Removed
 from keras_sbn.graph.finding import check_not_overridden, describe, find_layers
@@ -19,11 +19,11 @@ from keras_sbn.graph.inlining import inline, origin
 from keras_sbn.graph.opening import hidden_layers
 from keras_sbn.graph.rewriter import Draft
 from keras_sbn.graph.steps import Graph, Step, is_graph, needed
+from keras_sbn.layers.augmentation.image_augmentation import ImageAugmentation
 from keras_sbn.layers.folded_batch_normalization import FoldedBatchNormalization
-from keras_sbn.layers.image_augmentation import ImageAugmentation
 from keras_sbn.layers.kmeans_assignment import KMeansAssignment
 from keras_sbn.layers.position_embedding import PositionEmbedding
-from keras_sbn.layers.supervised_batch_normalization import SupervisedBatchNormalization
+from keras_sbn.layers.sbn.layer import SupervisedBatchNormalization
 from keras_sbn.layers.weight_standardization import WeightStandardized
 from keras_sbn.runtime.host import assign, copy_weights, to_host
 from keras_sbn.surgery.norm_config import shared_config

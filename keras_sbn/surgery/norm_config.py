@@ -5,7 +5,7 @@ from typing import Any
 
 from keras.layers import Layer
 
-from keras_sbn.layers.supervised_batch_normalization import SupervisedBatchNormalization
+from keras_sbn.layers.sbn.layer import SupervisedBatchNormalization
 
 
 def shared_config(layer: Layer, kind: type[Layer]) -> dict[str, Any]:

@@ -4,9 +4,9 @@ from typing import Any
 
 import keras
 
-from keras_sbn.contexts.recalibration import plan
-from keras_sbn.contexts.source import CACHE_BYTES, Source
 from keras_sbn.runtime.streaming import BATCH_SIZE
+from keras_sbn.statistics.recalibration import plan
+from keras_sbn.statistics.source import CACHE_BYTES, Source
 
 
 def recalibrate(

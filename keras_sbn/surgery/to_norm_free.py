@@ -11,7 +11,7 @@ from keras_sbn.graph.finding import check_not_overridden, describe, find_layers,
 from keras_sbn.graph.inlining import inline, is_weightless
 from keras_sbn.graph.rewriter import Rewriter
 from keras_sbn.graph.steps import is_graph, needed
-from keras_sbn.layers.supervised_batch_normalization import SupervisedBatchNormalization
+from keras_sbn.layers.sbn.layer import SupervisedBatchNormalization
 from keras_sbn.layers.weight_standardization import WeightStandardized
 from keras_sbn.layers.ws_conv1d import WSConv1D
 from keras_sbn.layers.ws_conv2d import WSConv2D

@@ -10,7 +10,7 @@ import numpy as np
 from keras_sbn.callbacks.kmeans_contexts import KMeansContexts
 from keras_sbn.callbacks.recalibrate import Recalibrate
 from keras_sbn.layers.kmeans_assignment import KMeansAssignment
-from keras_sbn.layers.supervised_batch_normalization import SupervisedBatchNormalization
+from keras_sbn.layers.sbn.layer import SupervisedBatchNormalization
 from tests.blobs import blobs
 from tests.replicas import join, local_copies
 

@@ -5,7 +5,7 @@ from keras import layers, ops
 
 from keras_sbn.callbacks.kmeans_contexts import KMeansContexts
 from keras_sbn.layers.kmeans_assignment import KMeansAssignment
-from keras_sbn.layers.supervised_batch_normalization import SupervisedBatchNormalization as SBN
+from keras_sbn.layers.sbn.layer import SupervisedBatchNormalization as SBN
 from tests.blobs import assert_finds_clusters, blobs, nearest, one_thread  # noqa: F401
 
 X, LABELS = blobs()

@@ -3,7 +3,7 @@ import numpy as np
 from numpy.testing import assert_allclose
 
 from keras_sbn import SupervisedBatchNormalization
-from keras_sbn.contexts.id_inputs import find_contexts
+from keras_sbn.contexts.id_input import find_contexts
 from keras_sbn.contexts.resizing import resize
 
 

@@ -7,7 +7,7 @@ import scipy.sparse
 from keras import layers, ops
 
 from keras_sbn.federated import Client, Simulation
-from keras_sbn.runtime.epochs import as_rows, fit_rows
+from keras_sbn.federated.epochs import as_rows, fit_rows
 from tests.federated.cases import assert_weights, clients, compiled, data
 from tests.running import BACKEND
 

@@ -4,7 +4,7 @@ import pytest
 from scipy import ndimage
 
 from keras_sbn import RandomShift, StrongAugmentation, fold
-from keras_sbn.ops.augmentation import NUM_DRAWS, strong_view
+from keras_sbn.layers.augmentation.operations import NUM_DRAWS, strong_view
 from tests.running import COMPILED, in_mode, only_on, to_numpy, to_tensors
 
 NONE = dict.fromkeys(["geometry", "clutter", "blur", "color", "invert", "cutout"], 0.0)

@@ -15,7 +15,7 @@ from keras import ops, tree
 from numpy.testing import assert_allclose, assert_array_equal
 
 import keras_sbn
-from keras_sbn.contexts.scope import ScopedBatchNormalization
+from keras_sbn.contexts.custom_layers import ScopedBatchNormalization
 from keras_sbn.graph.edited import Removed
 from keras_sbn.layers.folded_batch_normalization import FoldedBatchNormalization
 from keras_sbn.layers.position_embedding import PositionEmbedding

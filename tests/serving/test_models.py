@@ -7,7 +7,7 @@ from keras import layers
 
 import keras_sbn_serve
 from keras_sbn import KMeansAssignment, fold
-from keras_sbn.ops.contexts import MEMBERSHIP_TOLERANCE
+from keras_sbn.layers.sbn.context import MEMBERSHIP_TOLERANCE
 from keras_sbn_serve import arrays, cli
 from tests.serving.cases import EXPORTERS, X, from_npy, npy, plain_model, post, trained
 

@@ -4,7 +4,7 @@ import keras
 import numpy as np
 from keras import layers
 
-from keras_sbn.layers.supervised_batch_normalization import SupervisedBatchNormalization as SBN
+from keras_sbn.layers.sbn.layer import SupervisedBatchNormalization as SBN
 
 ROWS = 12
 IDS = np.arange(ROWS, dtype="int32") % 3

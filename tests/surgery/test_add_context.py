@@ -6,7 +6,7 @@ from keras import layers
 from keras_sbn.layers.kmeans_assignment import KMeansAssignment
 from keras_sbn.surgery.add_context import add_context
 from keras_sbn.surgery.convert import convert
-from tests.contexts.test_calibration import in_a_layer, subclassed
+from tests.statistics.test_calibration import in_a_layer, subclassed
 from tests.surgery.networks import (
     IDS,
     SBN,

@@ -13,7 +13,7 @@ from keras.layers import BatchNormalization as BN
 from keras.layers import LayerNormalization as LN
 
 from keras_sbn import ContextModel, add_context
-from keras_sbn.contexts.id_inputs import find_contexts
+from keras_sbn.contexts.id_input import find_contexts
 from keras_sbn.contexts.resizing import resize
 from keras_sbn.graph.finding import find_layers
 from keras_sbn.layers.kmeans_assignment import KMeansAssignment

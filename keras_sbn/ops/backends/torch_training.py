@@ -1,7 +1,7 @@
 """The usual training call in eager torch, with its gradient written out.
 
 Eager torch pays for every kernel, and this takes half as many as autograd does on the portable
-steps of `ops.normalization`. It computes the same, and is tested against them.
+steps of `layers.sbn.normalization`. It computes the same, and is tested against them.
 """
 
 import math

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from keras_sbn.ops.guessing import is_costly
+from keras_sbn.layers.sbn.guessing import is_costly
 from keras_sbn.ops.tables import State
 from tests.layers.sbn.cases import check, ids, normal, trained
 from tests.layers.sbn.test_gradients import GRADIENT_MODES, losses

@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 
 from keras import ops
 
+from keras_sbn.layers.sbn.context import Context
+from keras_sbn.layers.sbn.guessing import guessed_lines
+from keras_sbn.layers.sbn.lines import Lines, lines_of, lines_of_rows, look_up, mix
 from keras_sbn.ops import Tensor, backend
 from keras_sbn.ops.backends.portable import Apply
-from keras_sbn.ops.contexts import Context
-from keras_sbn.ops.guessing import guessed_lines
-from keras_sbn.ops.lines import Lines, lines_of, lines_of_rows, look_up, mix
 from keras_sbn.ops.moments import (
     Moments,
     Pooled,

@@ -3,7 +3,7 @@ import contextlib
 import keras
 import pytest
 
-from keras_sbn.runtime import seeding
+from keras_sbn.federated import seeding
 from tests.running import BACKEND
 
 pytestmark = pytest.mark.skipif(BACKEND != "torch", reason="only torch has global generators")

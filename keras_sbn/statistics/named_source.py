@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 from keras import tree
 
-from keras_sbn.contexts.id_inputs import Contexts, find_contexts
+from keras_sbn.contexts.id_input import Contexts, find_contexts
 from keras_sbn.contexts.names import NamedContexts
-from keras_sbn.contexts.source import Source, feed, without_targets
 from keras_sbn.graph.steps import match
-from keras_sbn.ops.contexts import UNKNOWN
+from keras_sbn.layers.sbn.context import UNKNOWN
 from keras_sbn.runtime import streaming
 from keras_sbn.runtime.host import count_rows, take_rows
+from keras_sbn.statistics.source import Source, feed, without_targets
 
 
 def by_name(model: NamedContexts, source: Source, context: Any) -> Source:

@@ -10,7 +10,7 @@ import numpy as np
 from keras import KerasTensor, tree
 
 from keras_sbn.arguments import check_count, check_integer
-from keras_sbn.contexts.id_inputs import Contexts
+from keras_sbn.contexts.id_input import Contexts
 from keras_sbn.graph.steps import is_graph, match
 from keras_sbn.runtime import streaming
 

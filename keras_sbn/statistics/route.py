@@ -18,17 +18,17 @@ import keras
 import numpy as np
 from keras import KerasTensor, ops, tree
 
-from keras_sbn.contexts.id_inputs import find_id_inputs
-from keras_sbn.contexts.population import Norm, check_ids
-from keras_sbn.contexts.source import check_shapes
+from keras_sbn.contexts.id_input import find_id_inputs
 from keras_sbn.graph.finding import describe, sublayers
 from keras_sbn.graph.inlining import Entry, inline
 from keras_sbn.graph.steps import Step, is_graph, needed, substitute
-from keras_sbn.layers.context_checks import align_mask
-from keras_sbn.layers.supervised_batch_normalization import SupervisedBatchNormalization
+from keras_sbn.layers.sbn.context_checks import align_mask
+from keras_sbn.layers.sbn.layer import SupervisedBatchNormalization
 from keras_sbn.ops import Tensor, backend
 from keras_sbn.runtime import interception, streaming
 from keras_sbn.runtime.host import map_arrays
+from keras_sbn.statistics.population import Norm, check_ids
+from keras_sbn.statistics.source import check_shapes
 
 SBN = SupervisedBatchNormalization
 

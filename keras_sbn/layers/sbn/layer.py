@@ -12,13 +12,13 @@ import numpy as np
 from keras import initializers, ops
 
 from keras_sbn.arguments import check_count
-from keras_sbn.layers import context_checks
 from keras_sbn.layers.affine_normalization import AffineNormalization
+from keras_sbn.layers.sbn import context_checks, recomputation
+from keras_sbn.layers.sbn.context import Context, read_context
+from keras_sbn.layers.sbn.normalization import normalize_by_batch, normalize_by_state
 from keras_sbn.ops import Tensor, backend
-from keras_sbn.ops.contexts import Context, read_context
-from keras_sbn.ops.normalization import normalize_by_batch, normalize_by_state
 from keras_sbn.ops.tables import Parameters, State, Update
-from keras_sbn.runtime import interception, internals, recomputation
+from keras_sbn.runtime import interception, internals
 
 
 @keras.saving.register_keras_serializable(package="keras_sbn")

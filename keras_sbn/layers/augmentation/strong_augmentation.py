@@ -6,9 +6,9 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_sbn.layers.image_augmentation import ImageAugmentation
+from keras_sbn.layers.augmentation.image_augmentation import ImageAugmentation
+from keras_sbn.layers.augmentation.operations import NUM_DRAWS, strong_view
 from keras_sbn.ops import Tensor
-from keras_sbn.ops.augmentation import NUM_DRAWS, strong_view
 
 _OPERATIONS = ("geometry", "clutter", "blur", "color", "invert", "cutout")
 

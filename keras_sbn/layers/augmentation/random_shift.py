@@ -6,9 +6,9 @@ import keras
 from keras import ops
 
 from keras_sbn.arguments import check_count
-from keras_sbn.layers.image_augmentation import ImageAugmentation
+from keras_sbn.layers.augmentation.image_augmentation import ImageAugmentation
+from keras_sbn.layers.augmentation.operations import shift
 from keras_sbn.ops import Tensor
-from keras_sbn.ops.augmentation import shift
 
 
 @keras.saving.register_keras_serializable(package="keras_sbn")

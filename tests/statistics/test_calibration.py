@@ -11,8 +11,8 @@ import pytest
 from keras import layers, ops
 
 from keras_sbn import add_context, convert, recalibrate
-from keras_sbn.contexts.route import Route, size_of
 from keras_sbn.runtime.internals import is_inferring_shapes
+from keras_sbn.statistics.route import Route, size_of
 from tests.running import BACKEND
 from tests.surgery.networks import (
     IDS,

@@ -14,17 +14,17 @@ import keras
 import numpy as np
 from keras import tree
 
-from keras_sbn.contexts.population import Norm, Population, measured_rows
-from keras_sbn.contexts.route import Cursor, Route, size_of
-from keras_sbn.contexts.source import Source
 from keras_sbn.graph.finding import describe
-from keras_sbn.layers.supervised_batch_normalization import SupervisedBatchNormalization
+from keras_sbn.layers.sbn.layer import SupervisedBatchNormalization
 from keras_sbn.ops import Tensor
 from keras_sbn.ops.moments import sample_moments
 from keras_sbn.runtime import processes
-from keras_sbn.runtime.heap import release_free_memory
 from keras_sbn.runtime.host import assign, map_arrays, to_host
 from keras_sbn.runtime.interception import StopCall, scratch_weights
+from keras_sbn.statistics.heap import release_free_memory
+from keras_sbn.statistics.population import Norm, Population, measured_rows
+from keras_sbn.statistics.route import Cursor, Route, size_of
+from keras_sbn.statistics.source import Source
 
 T = TypeVar("T")
 Populations = dict[Norm, Population]

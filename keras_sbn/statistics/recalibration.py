@@ -6,17 +6,17 @@ from typing import Any
 import keras
 from keras.layers import BatchNormalization
 
-from keras_sbn.contexts import cautions
-from keras_sbn.contexts.calibration import calibrate
-from keras_sbn.contexts.named_source import by_name
 from keras_sbn.contexts.names import NamedContexts
-from keras_sbn.contexts.population import Norm
-from keras_sbn.contexts.route import Route
-from keras_sbn.contexts.source import Source
 from keras_sbn.graph.finding import describe, sublayers
 from keras_sbn.layers.kmeans_assignment import KMeansAssignment
-from keras_sbn.layers.supervised_batch_normalization import SupervisedBatchNormalization
+from keras_sbn.layers.sbn.layer import SupervisedBatchNormalization
 from keras_sbn.runtime.interception import scratch_weights
+from keras_sbn.statistics import cautions
+from keras_sbn.statistics.calibration import calibrate
+from keras_sbn.statistics.named_source import by_name
+from keras_sbn.statistics.population import Norm
+from keras_sbn.statistics.route import Route
+from keras_sbn.statistics.source import Source
 
 
 @dataclass(frozen=True)

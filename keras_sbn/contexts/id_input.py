@@ -7,12 +7,12 @@ import keras
 import numpy as np
 from keras import KerasTensor, ops, tree
 
-from keras_sbn.contexts.scope import WithContext, scoped_layers
+from keras_sbn.contexts.custom_layers import WithContext, scoped_layers
 from keras_sbn.graph.finding import describe, find_layers, sublayers
 from keras_sbn.graph.inlining import Entry, inline
 from keras_sbn.graph.inputs import made_up, same_values
 from keras_sbn.graph.steps import Graph, Step, match, needed, replay, without_inputs
-from keras_sbn.layers.supervised_batch_normalization import SupervisedBatchNormalization
+from keras_sbn.layers.sbn.layer import SupervisedBatchNormalization
 from keras_sbn.ops import Tensor
 from keras_sbn.runtime import internals
 from keras_sbn.runtime.host import to_host

@@ -5,9 +5,9 @@ from typing import TypeAlias
 import keras
 import numpy as np
 
-from keras_sbn.layers.context_checks import context_rule
-from keras_sbn.layers.supervised_batch_normalization import SupervisedBatchNormalization
-from keras_sbn.ops.contexts import MEMBERSHIP_TOLERANCE, UNKNOWN
+from keras_sbn.layers.sbn.context import MEMBERSHIP_TOLERANCE, UNKNOWN
+from keras_sbn.layers.sbn.context_checks import context_rule
+from keras_sbn.layers.sbn.layer import SupervisedBatchNormalization
 
 # A BN layer counts as one with a single context.
 Norm: TypeAlias = SupervisedBatchNormalization | keras.layers.BatchNormalization

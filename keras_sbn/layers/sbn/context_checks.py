@@ -7,8 +7,8 @@ import keras
 import numpy as np
 from keras import ops
 
+from keras_sbn.layers.sbn.context import MEMBERSHIP_TOLERANCE
 from keras_sbn.ops import Tensor
-from keras_sbn.ops.contexts import MEMBERSHIP_TOLERANCE
 
 Shape = Sequence[int | None]
 

@@ -8,9 +8,9 @@ from typing import Any
 import keras
 import numpy as np
 
+from keras_sbn.federated.seeding import global_seed
 from keras_sbn.runtime import internals
 from keras_sbn.runtime.host import map_arrays, take_rows, to_host
-from keras_sbn.runtime.seeding import global_seed
 
 
 def as_rows(value: Any) -> Any:

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from keras_sbn.contexts.population import Norm, Population
-from keras_sbn.layers.supervised_batch_normalization import SupervisedBatchNormalization
+from keras_sbn.layers.sbn.layer import SupervisedBatchNormalization
+from keras_sbn.statistics.population import Norm, Population
 
 # Fewer rows than this seldom hold every class in its share.
 FEW_ROWS = 20

@@ -11,7 +11,7 @@ from keras.layers import Layer
 from keras_sbn.graph.edited import Edited
 from keras_sbn.graph.finding import sublayers, uncompiled_methods
 from keras_sbn.graph.inputs import input_shapes
-from keras_sbn.layers.supervised_batch_normalization import SupervisedBatchNormalization
+from keras_sbn.layers.sbn.layer import SupervisedBatchNormalization
 from keras_sbn.ops import Tensor
 from keras_sbn.runtime import internals
 

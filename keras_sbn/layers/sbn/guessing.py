@@ -4,9 +4,9 @@ from typing import Any
 
 from keras import ops
 
+from keras_sbn.layers.sbn.context import Context, usable_contexts
+from keras_sbn.layers.sbn.lines import Lines, lines_of, mix
 from keras_sbn.ops import Tensor, backend
-from keras_sbn.ops.contexts import Context, usable_contexts
-from keras_sbn.ops.lines import Lines, lines_of, mix
 from keras_sbn.ops.moments import Moments
 from keras_sbn.ops.tables import Parameters, State
 

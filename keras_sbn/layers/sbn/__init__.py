@@ -1,0 +1,1 @@
+"""Supervised batch normalization: the layer, its equation and its checks."""

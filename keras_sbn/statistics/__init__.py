@@ -1,0 +1,1 @@
+"""Measures the statistics of normalization layers on data, and stores them."""
