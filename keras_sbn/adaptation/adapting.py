@@ -7,16 +7,17 @@ from typing import Any
 
 import numpy as np
 
-from keras_sbn.adaptation import classes
 from keras_sbn.adaptation.estimator import Estimate, estimate
-from keras_sbn.adaptation.forward_pass import row_shapes
+from keras_sbn.adaptation.forward_pass import most_rows, row_shapes
 from keras_sbn.adaptation.inputs import Inputs, finite_rows
 from keras_sbn.adaptation.report import Report
-from keras_sbn.adaptation.sampling import Sample, Window
+from keras_sbn.adaptation.sampling import Window
 from keras_sbn.adaptation.slots import Slots, State
 from keras_sbn.contexts.names import Name, check_named, read_names
 from keras_sbn.runtime.host import count_rows, take_rows, to_host
+from keras_sbn.runtime.sampling import Sample
 from keras_sbn.runtime.streaming import is_data_set
+from keras_sbn.statistics.labels import check_labels
 
 # Past this, the windows that were updated longest ago are dropped. Their statistics stay.
 _WINDOW_BYTES = 2**28
@@ -58,12 +59,12 @@ class Change:
 def adapt(slots: Slots, inputs: Inputs, x: Any, context: Any, y: Any) -> dict[Name, Change]:
     changes, labels = {}, _check_labels(slots, inputs, x, y)
     for name, parts in _by_name(inputs, x, context, labels):
-        sample, dropped, last = Sample(), 0, None
+        sample, dropped, last = Sample(lambda rows: most_rows(rows[0])), 0, None
         for rows, known, bad in parts:
             _check_shapes(name, last, rows)
-            sample.add(rows, known)
+            sample.add((rows, known))
             dropped, last = dropped + bad, rows
-        _check_any(name, sample.offered)
+        _check_any(name, sample.seen)
         rows, known = sample.rows()
         start = slots.passes.stored(slots.names.pooled)
         found = estimate(slots, rows, slots.own_id(name), start, known)
@@ -138,7 +139,7 @@ def _check_labels(slots: Slots, inputs: Inputs, x: Any, y: Any) -> np.ndarray | 
     if slots.reference is None or len(slots.reference.shares) == 1:
         reason = "no reference; call `set_reference`" if slots.reference is None else "no classes"
         raise ValueError(f"`y` only tells `adapt` the class mix, and this model has {reason}.")
-    return classes.check_labels(y, len(slots.reference.shares))
+    return check_labels(y, len(slots.reference.shares))
 
 
 def _check_any(name: Name, rows: int) -> None:

@@ -16,12 +16,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from keras_sbn.adaptation import classes, mixing
+from keras_sbn.adaptation import mixing
 from keras_sbn.adaptation.forward_pass import Passes, Result
 from keras_sbn.adaptation.matching import Aim
 from keras_sbn.adaptation.reference import Reference, contrast
 from keras_sbn.adaptation.slots import Slots
 from keras_sbn.runtime.host import count_rows, take_rows
+from keras_sbn.statistics.labels import probabilities
 
 # Noise is a squared shift in standard deviations. Even a long recording has this much, since the
 # next one from its context will differ from it.
@@ -90,7 +91,7 @@ def estimate(
         return Estimate(result.statistics, rows, None, predicted, runs, cautions, start)
 
     def guesses(result: Result) -> np.ndarray:
-        found = classes.probabilities(result.outputs, reference.from_logits)
+        found = probabilities(result.outputs, reference.from_logits)
         return np.where(np.isfinite(found), found, 1 / found.shape[1])
 
     shares, caution = reference.shares, _Caution(passes, reference, rows)

@@ -24,6 +24,7 @@ from keras_sbn.contexts.names import Name, NamedContexts, Names, check_named, re
 from keras_sbn.ops import Tensor
 from keras_sbn.runtime.host import count_rows, take_rows
 from keras_sbn.runtime.streaming import is_data_set, is_one_shot
+from keras_sbn.statistics.labels import as_arrays, check_targets
 
 
 @keras.saving.register_keras_serializable(package="keras_sbn")
@@ -196,11 +197,11 @@ class ContextModel(NamedContexts):
         if is_data_set(x) and context is None and not by_context:
             return super().evaluate(x, y, **options)
         inputs = self._with_ids(x, context)
-        count_rows((inputs, y := training_data.as_arrays(y)), "x, y")
+        count_rows((inputs, y := as_arrays(y)), "x, y")
         self._check_targets(y)
         if not by_context:
             return super().evaluate(inputs, y, **options)
-        data = (inputs, y, training_data.as_arrays(options.pop("sample_weight", None)))
+        data = (inputs, y, as_arrays(options.pop("sample_weight", None)))
         count_rows(data, "x, y, sample_weight")
         found = {}
         for k in np.unique(inputs[-1]).tolist():
@@ -263,7 +264,7 @@ class ContextModel(NamedContexts):
             read = training_data.read_data_set(x, self._reader, self._slots.names)
         else:
             *flat, ids = self._with_ids(x, context)
-            count_rows((flat, y := training_data.as_arrays(y)), "x, y")
+            count_rows((flat, y := as_arrays(y)), "x, y")
             self._check_targets(y)
             read = training_data.read_arrays(flat, y, ids, self._slots.names.pooled)
         if (reference := measure_reference(self._slots.passes, read(), loss)) is None:
@@ -305,7 +306,7 @@ class ContextModel(NamedContexts):
 
     def _check_targets(self, y: Any) -> None:
         inputs = self._slots.passes.contexts.inputs
-        training_data.check_targets(y, self.network, inputs, getattr(self, "loss", None))
+        check_targets(y, self.network, inputs, getattr(self, "loss", None))
 
     def _check_positions(self, args: tuple[Any, ...], context: Any) -> None:
         """`adapt` takes the context by position, but here Keras has `batch_size` in that place."""
@@ -322,7 +323,7 @@ class ContextModel(NamedContexts):
             return data
         x, y, weights = keras.utils.unpack_x_y_sample_weight(data)
         inputs = self._with_ids(x, context, "validation_context")
-        count_rows((inputs, y := training_data.as_arrays(y)), "validation_data")
+        count_rows((inputs, y := as_arrays(y)), "validation_data")
         self._check_targets(y)
         return keras.utils.pack_x_y_sample_weight(inputs, y, weights)
 

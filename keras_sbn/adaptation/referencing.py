@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 from keras import tree
 
-from keras_sbn.adaptation import classes
 from keras_sbn.adaptation.forward_pass import Passes
 from keras_sbn.adaptation.matching import Aim
 from keras_sbn.adaptation.measuring import Batch, by_context
@@ -15,6 +14,14 @@ from keras_sbn.adaptation.reference import Reference, contrast
 from keras_sbn.ops.moments import Moments
 from keras_sbn.runtime import processes
 from keras_sbn.runtime.host import take_rows
+from keras_sbn.statistics.labels import (
+    NO_CLASS,
+    count_classes,
+    look_like_logits,
+    loss_kind,
+    probabilities,
+    read_classes,
+)
 
 # The contrasts are measured on this many batches, and in each on this many of its classes.
 _TRIALS = 4
@@ -32,7 +39,7 @@ def measure_reference(passes: Passes, batches: Iterable[Batch], loss: Any) -> Re
     trials: list[Batch] = []
 
     def measure() -> _Sums:
-        sums = _Sums(classes.loss_kind(loss))
+        sums = _Sums(loss_kind(loss))
         for batch in by_context(batches):
             labels = sums.add(passes, batch)
             trials.append(batch._replace(y=labels))
@@ -78,7 +85,7 @@ def _measure_contrasts(passes: Passes, reference: Reference, trials: list[Batch]
 
     def measure(rows: Batch) -> float:
         result = passes.run(rows.x, rows.ids[0], passes.stored(rows.ids[0]), aim)
-        return contrast(classes.probabilities(result.outputs, reference.from_logits))
+        return contrast(probabilities(result.outputs, reference.from_logits))
 
     singles = []
     for i, trial in enumerate(trials):
@@ -112,16 +119,16 @@ class _Sums:
     def add(self, passes: Passes, batch: Batch) -> np.ndarray:
         """Takes rows of one context. Returns their classes."""
         result = passes.run(batch.x, batch.ids[0], passes.stored(batch.ids[0]))
-        size, channels = classes.count_classes(result.outputs), len(passes.epsilon)
-        labels = np.full(len(batch.ids), classes.NO_CLASS)
+        size, channels = count_classes(result.outputs), len(passes.epsilon)
+        labels = np.full(len(batch.ids), NO_CLASS)
         if batch.y is not None and (self._loss_kind != "numbers" or _is_wide(batch.y)):
-            labels = classes.read_classes(batch.y, result.outputs)
+            labels = read_classes(batch.y, result.outputs)
         # Under a loss for labels, a row without one is ignored by the loss, and so here.
         kept = (labels >= 0) | (size == 1 or batch.y is None or self._loss_kind != "labels")
         if not np.ndim(self.rows):
             self.rows, self.scatter = np.zeros(size + 1), np.zeros((3, channels))
             self.moments = np.zeros((3, size + 1, channels))
-        self.from_logits |= classes.look_like_logits(result.outputs)
+        self.from_logits |= look_like_logits(result.outputs)
         np.add.at(self.rows, labels[kept], 1)
         mean, variance = result.statistics.astype("float64")
         self.variances += len(labels) * np.stack([np.ones_like(variance), variance])

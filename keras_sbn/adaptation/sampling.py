@@ -1,4 +1,4 @@
-"""The rows that an estimate rests on: a sample of a recording, or a window on a stream."""
+"""The rows of a stream that an estimate rests on."""
 
 import copy
 from typing import Any
@@ -18,33 +18,6 @@ _EAGER_WINDOWS = 2
 # Rows that wait for a prediction push others out of this share of the window, or if there are very
 # many, with this share of their number.
 _WAITING_SHARE = 0.25
-
-
-class Sample:
-    """A uniform, repeatable sample of as many rows as some passes can take, in random order."""
-
-    def __init__(self, passes: int = 1) -> None:
-        self._passes, self._random = passes, np.random.default_rng(0)
-        self._parts: list[tuple[np.ndarray, Any, Any]] = []
-        self._limit = self._held = self.offered = 0
-
-    @property
-    def size(self) -> int:
-        return min(self._limit, self.offered)
-
-    def add(self, x: list[Any], labels: np.ndarray | None = None) -> None:
-        rows = count_rows(x, "x")
-        self._parts.append((self._random.random(rows), x, labels))
-        self._limit = self._passes * most_rows(x)
-        self._held, self.offered = self._held + rows, self.offered + rows
-        if self._held > 2 * self._limit:
-            self.rows()
-
-    def rows(self) -> tuple[list[Any], np.ndarray | None]:
-        joined = join_rows(self._parts)
-        self._parts = [take_rows(joined, np.argsort(joined[0])[: self._limit])]
-        self._held = self.size
-        return self._parts[0][1:]
 
 
 class Window:

@@ -10,13 +10,13 @@ import keras
 import numpy as np
 
 from keras_sbn.adaptation.batches import ContextBatches
-from keras_sbn.adaptation.forward_pass import row_shapes
+from keras_sbn.adaptation.forward_pass import most_rows, row_shapes
 from keras_sbn.adaptation.measuring import Batch, measure_statistics
 from keras_sbn.adaptation.referencing import measure_reference
-from keras_sbn.adaptation.sampling import Sample
 from keras_sbn.adaptation.slots import Slots
 from keras_sbn.adaptation.training_data import Reader
-from keras_sbn.runtime.host import assign, take_rows, to_host
+from keras_sbn.runtime.host import assign, count_rows, take_rows, to_host
+from keras_sbn.runtime.sampling import Sample
 
 # The pooled statistics are measured on this many passes' worth of rows, drawn from all contexts.
 _POOLED_PASSES = 8
@@ -96,14 +96,13 @@ class Settling:
         """Each named row under its own id, and then a random sample of all under the pooled id."""
         pooled = self._slots.names.pooled
         for _, batches in itertools.groupby(self._read(), lambda batch: row_shapes(batch.x)):
-            sample = Sample(_POOLED_PASSES)
+            sample = Sample(lambda x: _POOLED_PASSES * most_rows(x))
             for batch in batches:
                 sample.add(batch.x)
                 if (named := batch.ids != pooled).any():
                     yield take_rows(batch, np.flatnonzero(named))
-            if sample.size:
-                x, _ = sample.rows()
-                yield Batch(x, None, np.full(sample.size, pooled, "int32"))
+            x = sample.rows()
+            yield Batch(x, None, np.full(count_rows(x, "x"), pooled, "int32"))
 
 
 def _mark(model: keras.Model) -> tuple[int, ...]:

@@ -7,27 +7,20 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_sbn.adaptation import classes
 from keras_sbn.adaptation.batches import ContextBatches
 from keras_sbn.adaptation.forward_pass import most_rows, values_per_row
 from keras_sbn.adaptation.inputs import Inputs
 from keras_sbn.adaptation.measuring import Batch
 from keras_sbn.contexts.names import Names
-from keras_sbn.graph.steps import is_graph
 from keras_sbn.layers.sbn.context import UNKNOWN
 from keras_sbn.runtime import streaming
 from keras_sbn.runtime.host import count_rows, map_arrays, take_rows, to_host
+from keras_sbn.statistics.labels import as_arrays
 
 # A generator cannot be read again, so its last batches are kept, up to this many input values.
 _KEPT_VALUES = 2**25
 
 Reader = Callable[[], Iterator[Batch]]
-
-
-def as_arrays(values: Any) -> Any:
-    """Targets or weights as NumPy arrays. A list of numbers is one array, not many outputs."""
-    is_flat = isinstance(values, list) and not any(getattr(v, "shape", ()) for v in values)
-    return to_host(values) if is_flat else map_arrays(to_host, values)
 
 
 def check_ids_in_use(names: Names, ids: Any, x: list[Any]) -> np.ndarray:
@@ -112,40 +105,3 @@ def _unpack(inputs: Inputs, names: Names, batch: Any) -> Batch:
     x = inputs.on_host(x)
     ids = check_ids_in_use(names, ids, x)
     return Batch(x, map_arrays(to_host, y), np.where(ids == UNKNOWN, names.pooled, ids))
-
-
-def check_targets(y: Any, network: keras.Model, inputs: Any, loss: Any) -> None:
-    """Raises on a label beyond the network's outputs, which compiled code lets pass."""
-    if y is None:
-        return
-    outputs = network.output if is_graph(network) else network.compute_output_spec(inputs)
-    flat, y = keras.tree.flatten(outputs), as_arrays(y)
-    keys = getattr(network, "output_names", ())
-    if isinstance(outputs, dict):
-        keys = [path[0] for path, _ in keras.tree.flatten_with_path(outputs)]
-
-    def part(given: Any, i: int) -> Any:
-        """What belongs to output `i`, of the targets or the losses."""
-        if len(flat) == 1 or not keras.tree.is_nested(given):
-            return keras.tree.flatten(given)[0]
-        if len(given) != len(flat):
-            return None
-        if isinstance(given, dict):
-            return given.get(keys[i]) if len(keys) == len(flat) else None
-        return None if isinstance(outputs, dict) else given[i]
-
-    for i, output in enumerate(flat):
-        labels, own_loss = part(y, i), part(loss, i)
-        if not isinstance(labels, np.ndarray) or len(output.shape) < 2 or not output.shape[-1]:
-            continue
-        is_labelled = classes.loss_kind(own_loss) == "labels"
-        # Keras's losses keep their settings only in their configs.
-        config = own_loss.get_config() if is_labelled and hasattr(own_loss, "get_config") else {}
-        size, ignored = output.shape[-1], config.get("ignore_class")
-        if len(output.shape) == 2:
-            # Without a loss, one integer per row beside several outputs can only be a label.
-            is_integer = labels.size == len(labels) and labels.dtype.kind != "f"
-            if is_labelled or (loss is None and len(flat) == 1 and size > 1 and is_integer):
-                classes.check_labels(labels, size, ignored)
-        elif is_labelled and config.get("axis", -1) == -1:
-            classes.check_dense_labels(labels, size, ignored)

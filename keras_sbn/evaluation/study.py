@@ -9,17 +9,16 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_sbn.adaptation.classes import loss_kind
 from keras_sbn.arguments import check_integer
 from keras_sbn.evaluation import advice, candidates, cautions, methods, recipes
 from keras_sbn.evaluation.outcomes import Outcomes
-from keras_sbn.evaluation.outputs import gives_logits
 from keras_sbn.evaluation.report import Report, summarize
 from keras_sbn.evaluation.scorer import Trial, make_scorer
 from keras_sbn.evaluation.splitter import make_plan
 from keras_sbn.evaluation.task import check_finite, read_task
 from keras_sbn.evaluation.training import Run, Setup, read_fit_args
 from keras_sbn.runtime.host import to_host
+from keras_sbn.statistics.labels import gives_logits, loss_kind
 
 
 class Study:
@@ -56,7 +55,7 @@ class Study:
             reinitialize,
             read_fit_args(task, fit_args),
             candidates.norm_to_replace(model, frozen_will_do=self.plan.new_contexts),
-            gives_logits(model) if task.is_classification else None,
+            gives_logits(model, model.loss) if task.is_classification else None,
         )
         self.scorer = make_scorer(task, scoring, self._test_rows(0))
         table = methods.NEW_CONTEXTS if self.plan.new_contexts else methods.KNOWN_CONTEXTS

@@ -11,12 +11,12 @@ import numpy as np
 
 from keras_sbn.callbacks.recalibrate import Recalibrate
 from keras_sbn.evaluation import candidates
-from keras_sbn.evaluation.outputs import log_scores
 from keras_sbn.evaluation.splitter import Split
 from keras_sbn.evaluation.task import Task
 from keras_sbn.evaluation.zscore import ZScore, plan_zscore
 from keras_sbn.runtime.host import to_host
 from keras_sbn.runtime.shuffling import ShuffledBatches
+from keras_sbn.statistics.labels import log_scores
 
 
 @dataclass(frozen=True)

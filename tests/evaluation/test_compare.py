@@ -12,9 +12,9 @@ from sklearn.model_selection import GroupKFold, KFold, StratifiedKFold
 
 from keras_sbn import AdaptiveGradientClipping, Recalibrate, compare, convert
 from keras_sbn.evaluation import candidates, cautions
-from keras_sbn.evaluation.outputs import gives_logits
 from keras_sbn.evaluation.study import Study
 from keras_sbn.evaluation.training import Run
+from keras_sbn.statistics.labels import gives_logits
 from tests.evaluation.cases import means, network, sites
 
 one_backend = pytest.mark.one_backend
@@ -222,7 +222,7 @@ def test_the_last_layer_and_then_the_loss_say_what_the_outputs_are():
     ]:
         model = keras.Sequential([keras.Input((2,)), layers.Dense(1), tail])
         model.compile("sgd", loss)
-        assert gives_logits(model) is expected
+        assert gives_logits(model, model.loss) is expected
 
 
 @one_backend
