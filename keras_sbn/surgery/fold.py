@@ -72,7 +72,8 @@ def fold(model: keras.Model, context: int | str | None = None) -> keras.Model:
     norms = in_use([x for x in found if isinstance(x, SBN)])
     k = _check_context(context, norms, model)
     hidden = hidden_layers(model)
-    replacements: dict[Any, Any] = {old: _stock_layer(old, k, old in hidden) for old in found}
+    with custom_objects(model):
+        replacements: dict[Any, Any] = {old: _stock_layer(old, old in hidden) for old in found}
     replacements.update(dict.fromkeys(find_layers(model, ImageAugmentation)))  # idle at inference
 
     graph = inline(model)
@@ -93,7 +94,8 @@ def fold(model: keras.Model, context: int | str | None = None) -> keras.Model:
         if old in norms:
             _seed_norm(old, replacements[old], k)
         elif isinstance(old, WeightStandardized) and old.built:
-            _seed_convolution(old, replacements[old])
+            copy_weights(old, replacements[old])
+            assign(replacements[old].kernel, to_host(old.standardized_kernel()))
     _check_stock(folded)
     return folded
 
@@ -107,77 +109,46 @@ def _context_inputs(graph: Graph) -> set[int]:
 
 
 def _check_context(context: Any, norms: list[SBN], model: keras.Model) -> int:
-    if context is None:
-        most = max((layer.num_contexts for layer in norms), default=1)
-        if most > 1:
-            raise ValueError(
-                f"Argument `context` is required, because {describe(model)} has {most} contexts. "
-                f"Pass an id from 0 to {most - 1}."
-            )
-        context = 0
-    elif not norms:
+    if context is not None and not norms:
         raise ValueError(
             f"Argument `context` must be None, because {describe(model)} has no SBN layer. "
             f"Received: context={context!r}"
         )
+    if context is None and all(layer.num_contexts == 1 for layer in norms):
+        context = 0
     for layer in norms:
-        if not is_integer(context, 0, layer.num_contexts - 1):
-            raise ValueError(
-                f"Argument `context` must be an integer from 0 to {layer.num_contexts - 1}, the "
-                f"ids of layer '{layer.name}'. Received: context={context!r}"
-            )
         seen = np.flatnonzero(layer.samples_seen.numpy() > 0).tolist() if layer.built else []
-        if context not in seen:
+        if not is_integer(context) or context not in seen:
             raise ValueError(
-                f"Argument `context` must have been seen, but layer '{layer.name}' has statistics "
-                f"only for contexts {seen}; train or `recalibrate` first. "
-                f"Received: context={context}"
+                f"Argument `context` is required to be an id from 0 to {layer.num_contexts - 1} "
+                f"that training or `recalibrate` has seen. Layer '{layer.name}' has statistics "
+                f"only for contexts {seen}. Received: context={context!r}"
             )
     return int(context)
 
 
-def _stock_layer(old: layers.Layer, context: int, is_hidden: bool) -> Callable[..., Any]:
-    with custom_objects(old):
-        if isinstance(old, SBN):
-            is_scoped = isinstance(old, ScopedBatchNormalization)
-            check_not_overridden(old, ScopedBatchNormalization if is_scoped else SBN)
-            config = shared_config(old, layers.BatchNormalization)
-            # The prior's factor needs a gamma to go into.
-            config["scale"] = old.scale or _prior_factor(old, context) != 1
-            is_given_pairs = is_hidden and not is_scoped
-            return (FoldedBatchNormalization if is_given_pairs else layers.BatchNormalization)(
-                **config
-            )
-        if isinstance(old, WeightStandardized):
-            check_not_overridden(old, WeightStandardized)
-            return old.stock_class.from_config(old.stock_config())
-    return _stock_positions(old)
-
-
-def _prior_factor(layer: SBN, context: int) -> float:
-    is_scaled = layer.prior_scaling and layer.built
-    return float(layer.priors.numpy()[context]) ** -0.5 if is_scaled else 1.0
+def _stock_layer(old: layers.Layer, is_hidden: bool) -> Callable[..., Any]:
+    if isinstance(old, PositionEmbedding):
+        return _stock_positions(old)
+    if isinstance(old, WeightStandardized):
+        check_not_overridden(old, WeightStandardized)
+        return old.stock_class.from_config(old.stock_config())
+    is_scoped = isinstance(old, ScopedBatchNormalization)
+    check_not_overridden(old, ScopedBatchNormalization if is_scoped else SBN)
+    config = shared_config(old, layers.BatchNormalization)
+    config["scale"] = old.scale or old.prior_scaling  # The prior's factor goes into gamma.
+    is_given_pairs = is_hidden and not is_scoped
+    return (FoldedBatchNormalization if is_given_pairs else layers.BatchNormalization)(**config)
 
 
 def _seed_norm(old: SBN, new: layers.BatchNormalization, context: int) -> None:
-    def row(weight: keras.Variable) -> np.ndarray:
-        return weight.numpy()[context] if len(weight.shape) == 2 else weight.numpy()
-
-    assign(new.moving_mean, row(old.moving_mean))
-    assign(new.moving_variance, row(old.moving_variance))
-    if new.center:
-        assign(new.beta, row(old.beta))
-    if new.scale:
-        gamma = row(old.gamma) if old.scale else np.ones(new.gamma.shape)
-        assign(new.gamma, gamma * _prior_factor(old, context))
-    for source, target in ((old.gamma, new.gamma), (old.beta, new.beta)):
-        if source is not None:
-            target.trainable = source.trainable
-
-
-def _seed_convolution(old: WeightStandardized, new: layers.Layer) -> None:
-    copy_weights(old, new)
-    assign(new.kernel, to_host(old.standardized_kernel()))
+    for weight in new.weights:
+        if (source := getattr(old, weight.name)) is not None:
+            assign(weight, source.numpy()[context] if source.ndim == 2 else source.numpy())
+            weight.trainable = source.trainable
+    if old.prior_scaling:
+        gamma = new.gamma.numpy() if old.scale else np.ones(new.gamma.shape)
+        assign(new.gamma, gamma / np.sqrt(old.priors.numpy()[context]))
 
 
 def _stock_positions(old: PositionEmbedding) -> Callable[[KerasTensor], KerasTensor]:
