@@ -3,9 +3,6 @@
 import importlib
 from types import ModuleType
 
-# Packages whose name differs from their module's by more than a hyphen.
-_PACKAGES = {"PIL": "pillow"}
-
 
 def import_extra(module: str, extra: str) -> ModuleType:
     """Imports `module`, or says which package to install, and which extra includes it."""
@@ -15,5 +12,5 @@ def import_extra(module: str, extra: str) -> ModuleType:
         top = module.partition(".")[0]
         raise ImportError(
             f"This feature needs `{module}`, which cannot be imported ({error}). It is part of "
-            f"the `{extra}` extra: run `pip install {_PACKAGES.get(top, top.replace('_', '-'))}`."
+            f"the `{extra}` extra: run `pip install {top.replace('_', '-')}`."
         ) from error

@@ -1,45 +1,35 @@
-"""Checks that the parts of a data set agree on what its classes are called."""
+"""Checks that the splits and domains of a data set agree on what its classes are called."""
 
 import re
-import warnings
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
-from itertools import permutations
-from pathlib import Path
 
 
 def require_one_spelling(what: str, groups: Iterable[Collection[str]]) -> None:
     """Refuses names that differ only in case, spacing or leading zeros from group to group.
 
-    Such names side by side in one group get a warning, since "A" and "a" can be two classes.
+    Side by side in one group they are different names, since "A" and "a" can be two classes.
     """
     groups = [set(group) for group in groups]
     spellings = defaultdict(set)
-    for name in set().union(*groups):
+    for name in sorted(set().union(*groups)):
         plain = " ".join(re.sub(r"(?<=\w)[_-](?=\w)", " ", name).casefold().split())
         spellings[plain.lstrip("0") if plain.isdecimal() else plain].add(name)
-    doubles = sorted(sorted(names) for names in spellings.values() if len(names) > 1)
-    for names in doubles:
-        if not any(group.issuperset(names) for group in groups):
+    for names in spellings.values():
+        if len(names) > 1 and not any(names <= group for group in groups):
             raise ValueError(
-                f"The {what} are spelled in several ways, so {names} would count as different. "
-                "Give them one name everywhere."
+                f"The {what} are spelled in several ways, so {sorted(names)} would count as "
+                "different. Give them one name everywhere."
             )
-    if doubles:
-        warnings.warn(
-            f"The {what} include {doubles[0]}, which count as different although they are spelled "
-            "nearly alike. If they are the same, give them one name.",
-            stacklevel=2,
-        )
 
 
-def warn_of_untrained_classes(source: Path, trained: set[str], tested: set[str]) -> None:
-    """Test classes without training rows suggest that the splits name their classes differently."""
-    if trained and (untrained := sorted(tested - trained)):
-        warnings.warn(
-            f"{source} has test images of {len(untrained)} class(es) without training images, "
-            f"such as {untrained[:5]}. Check that both splits name their classes alike.",
-            stacklevel=2,
+def require_same_classes(source: object, trained: set[str], tested: set[str]) -> None:
+    """Refuses splits of which each has classes that the other lacks, as "cat" and "cats"."""
+    if trained - tested and tested - trained:
+        raise ValueError(
+            f"In {source}, only training images have the classes {sorted(trained - tested)[:5]}, "
+            f"and only test images have {sorted(tested - trained)[:5]}. Name the classes of both "
+            "splits alike. If they do differ, list the classes to keep in `classes`."
         )
 
 
@@ -55,34 +45,18 @@ def require_one_task(domains: Mapping[str, Collection[str]]) -> None:
             )
 
 
-def require_one_numbering(domains: Mapping[str, Collection[str]], *, stated: bool) -> None:
-    """Refuses domains of which one counts from 0 and another from 1, unless classes are `stated`.
-
-    Other ranges of numbers that overlap, with neither inside the other, get a warning.
-    """
+def require_one_numbering(domains: Mapping[str, Collection[str]]) -> None:
+    """Refuses domains of which one counts its classes from 0 to 9 and another from 1 to 10."""
     spans = {
-        name: (min(map(int, classes)), max(map(int, classes)))
+        (min(map(int, classes)), max(map(int, classes))): name
         for name, classes in domains.items()
         if classes and all(label.isdecimal() for label in classes)
     }
-    ends = [end for span in spans.values() for end in span]
+    top = max((high for _, high in spans), default=0)
     # Beside a domain that has the whole range, the others may simply lack some classes.
-    if not ends or (min(ends), max(ends)) in spans.values():
-        return
-    doubt = None
-    examples = {span: name for name, span in reversed(spans.items())}
-    for ((low, high), first), ((start, end), second) in permutations(examples.items(), 2):
-        if not low < start <= high < end:
-            continue
-        message = (
-            f"{first!r} numbers its classes from {low} to {high}, and {second!r} from {start} to "
-            f"{end}, so one number may mean different classes."
+    if top > 1 and {(0, top - 1), (1, top)} <= spans.keys() and (0, top) not in spans:
+        raise ValueError(
+            f"{spans[0, top - 1]!r} numbers its classes from 0 to {top - 1}, and {spans[1, top]!r} "
+            f"from 1 to {top}, so one number may mean different classes. Relabel one of them. If "
+            "equal numbers do mean the same class, list the classes to keep in `classes`."
         )
-        if (start, end) == (low + 1, high + 1) and not stated:
-            raise ValueError(
-                f"{message} Relabel one of them. If equal numbers do mean the same class, list "
-                "the classes to keep in `classes`."
-            )
-        doubt = doubt or message
-    if doubt:
-        warnings.warn(doubt, stacklevel=3)

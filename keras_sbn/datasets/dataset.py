@@ -1,11 +1,13 @@
 """The record that every loader returns."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
 SPLITS = ("train", "test")
+BySplit = Mapping[str, np.ndarray]
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -51,7 +53,7 @@ class Dataset:
                 (f"y_{split}", self.class_names),
                 (f"context_{split}", self.context_names),
             ):
-                ids = _check_ids(field, getattr(self, field), len(x), len(names))
+                ids = check_ids(field, getattr(self, field), len(x), len(names))
                 object.__setattr__(self, field, ids)
         if self.x_train.shape[1:] != self.x_test.shape[1:]:
             raise ValueError(
@@ -70,28 +72,35 @@ class Dataset:
         """The rows of the named contexts, which are numbered anew from 0 in the order given."""
         names = check_names("contexts", [contexts] if isinstance(contexts, str) else contexts)
         require_known("contexts", names, self.context_names)
-        return renumber(self, "context", names)
+        new_ids = positions(self.context_names, names)
+        fields: dict = {"context_names": names}
+        for split in SPLITS:
+            ids = new_ids[getattr(self, f"context_{split}")]
+            fields[f"context_{split}"] = ids[ids >= 0]
+            for field in (f"x_{split}", f"y_{split}"):
+                fields[field] = getattr(self, field)[ids >= 0]
+        return replace(self, **fields)
 
 
-def renumber(dataset: Dataset, prefix: str, names: tuple[str, ...]) -> Dataset:
-    """Numbers the classes (`prefix` "y") or contexts by `names`, and drops rows of other names."""
-    names_field = "class_names" if prefix == "y" else "context_names"
-    old_names = getattr(dataset, names_field)
-    if old_names == names:
-        return dataset
-    positions = {name: position for position, name in enumerate(names)}
-    new_id = np.array([positions.get(name, -1) for name in old_names])
-    changes: dict = {names_field: names}
-    for split in SPLITS:
-        ids = new_id[getattr(dataset, f"{prefix}_{split}")]
-        changes |= rows_of(dataset, split, ids >= 0) | {f"{prefix}_{split}": ids[ids >= 0]}
-    return replace(dataset, **changes)
+class Listing(NamedTuple):
+    """A set whose labels and contexts are known. `read` gives the images of the given rows."""
+
+    source: str
+    class_names: Sequence[str]
+    context_names: Sequence[str]
+    y: BySplit
+    context: BySplit
+    read: Callable[[BySplit], BySplit]
+
+    def classes_of(self, *splits: str) -> set[str]:
+        """The names of the classes that have rows in these splits."""
+        return {self.class_names[label] for split in splits for label in np.unique(self.y[split])}
 
 
-def rows_of(dataset: Dataset, split: str, rows: np.ndarray) -> dict:
-    """The fields of one split, at `rows`."""
-    fields = [f"{prefix}_{split}" for prefix in ("x", "y", "context")]
-    return {field: getattr(dataset, field)[rows] for field in fields}
+def positions(names: Sequence[str], among: Sequence[str]) -> np.ndarray:
+    """Where each of `names` stands in `among`, or -1."""
+    places = {name: place for place, name in enumerate(among)}
+    return np.array([places.get(name, -1) for name in names])
 
 
 def check_names(argument: str, names: Sequence[str]) -> tuple[str, ...]:
@@ -120,7 +129,7 @@ def _check_images(field: str, images: np.ndarray) -> np.ndarray:
     return images
 
 
-def _check_ids(field: str, ids: np.ndarray, rows: int, count: int) -> np.ndarray:
+def check_ids(field: str, ids: np.ndarray, rows: int, count: int) -> np.ndarray:
     ids = np.asarray(ids)
     if ids.shape != (rows,) or (rows and ids.dtype.kind not in "iu"):
         raise ValueError(

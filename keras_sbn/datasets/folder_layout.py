@@ -49,9 +49,26 @@ def parse_layout(layout: str) -> Layout:
     return levels
 
 
+def plain_layout(paths: list[Path], folder: Path) -> Layout:
+    """The layout of a folder of classes, with or without split folders. No other is clear."""
+    deepest = max(paths, key=lambda path: len(path.parts))
+    depth = len(_folders_above(deepest, folder))
+    splits = {_split_named(name) for path in paths for name in _folders_above(path, folder)[:1]}
+    if depth == 2 and None not in splits:
+        return ("split", "class")
+    # Among other classes, "train" is a vehicle and "valid" a verdict.
+    if depth == 1 and None in splits and "test" not in splits and len(splits) <= 2:
+        return ("class",)
+    raise ValueError(
+        f"Without `layout`, {folder} must hold a folder for each class, or train and test folders "
+        'that do. Say what each level stands for, as in layout="context/class", "class/split" or '
+        f'"split/context/class". Received: images such as {deepest.relative_to(folder)}'
+    )
+
+
 def place_images(paths: list[Path], folder: Path, layout: Layout) -> list[ImageFile]:
     """The images that lie where `layout` says. The others are skipped with a warning."""
-    places = {path: _match(folders_above(path, folder), layout) for path in paths}
+    places = {path: _match(_folders_above(path, folder), layout) for path in paths}
     matched = {path: place for path, place in places.items() if place}
     text = "/".join(layout)
     if not matched:
@@ -61,7 +78,7 @@ def place_images(paths: list[Path], folder: Path, layout: Layout) -> list[ImageF
         )
     warn_of_skipped([path for path in paths if path not in matched], f"not at {text}")
 
-    context = own_name(folder)
+    context = Path(os.path.abspath(folder)).name  # where no level names one
     files = [
         ImageFile(path, place.get("context", context), place["class"], place.get("split"))
         for path, place in matched.items()
@@ -69,7 +86,7 @@ def place_images(paths: list[Path], folder: Path, layout: Layout) -> list[ImageF
     return _name_splits(files, folder) if "split" in layout else files
 
 
-def split_named(name: str) -> str | None:
+def _split_named(name: str) -> str | None:
     """The split that a word of `name` speaks of, as in "training_set", "segTest" or "val2017"."""
     words = re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name)
     found = [
@@ -80,15 +97,10 @@ def split_named(name: str) -> str | None:
     return found[0] if len(found) == 1 else None
 
 
-def folders_above(path: Path, folder: Path) -> list[str]:
+def _folders_above(path: Path, folder: Path) -> list[str]:
     """The names of the folders between `folder` and the file."""
     # macOS and Linux may spell an accented name with different code points.
     return [unicodedata.normalize("NFC", part) for part in path.relative_to(folder).parts[:-1]]
-
-
-def own_name(folder: Path) -> str:
-    """The name of the only context, where no level names one."""
-    return Path(os.path.abspath(folder)).name
 
 
 def warn_of_skipped(paths: list[Path], reason: str) -> None:
@@ -117,7 +129,7 @@ def _match(names: list[str], layout: Layout) -> dict[str, str] | None:
 def _name_splits(files: list[ImageFile], folder: Path) -> list[ImageFile]:
     """Replaces each split folder's name by "train", "test" or "validation"."""
     names = sorted({str(file.split) for file in files})
-    splits = {name: split_named(name) for name in names}
+    splits = {name: _split_named(name) for name in names}
     folders = defaultdict(set)
     for file in files:
         folders[file.context, splits[str(file.split)]].add(str(file.split).casefold())

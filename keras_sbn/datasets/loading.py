@@ -1,30 +1,26 @@
 """The public loaders: find a set by its name, then cut and resize it."""
 
 import os
-import warnings
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from keras_sbn.datasets.class_checks import require_one_numbering, require_one_task
+from keras_sbn.datasets import class_checks
 from keras_sbn.datasets.dataset import (
     SPLITS,
     Dataset,
+    Listing,
     check_names,
-    renumber,
+    positions,
     require_known,
-    rows_of,
 )
-from keras_sbn.datasets.image_folder import read_image_folder
-from keras_sbn.datasets.npz import read_npz
-from keras_sbn.datasets.options import Options, check_options
-from keras_sbn.datasets.resizing import resize
-from keras_sbn.datasets.tfds import read_tfds, require_in_tfds
-
-# A path is an `.npz` file or an image folder; a string is a name in tensorflow-datasets.
-_Source = Path | str
+from keras_sbn.datasets.image_folder import list_image_folder
+from keras_sbn.datasets.npz import list_npz
+from keras_sbn.datasets.options import Options
+from keras_sbn.datasets.pixels import resize
+from keras_sbn.datasets.tfds import list_tfds, require_in_tfds
 
 
 def load(
@@ -45,8 +41,7 @@ def load(
     Args:
         name: Without `data`: "cifar10", "cifar100" (its contexts are the superclasses), "mnist"
             or "svhn", which tensorflow-datasets downloads. With `data`: any name.
-        data: A folder that holds `<name>.npz` or an image folder `<name>/`. If it holds neither,
-            and no other `.npz` file, it is itself read as an image folder, with a warning.
+        data: A folder that holds `<name>.npz` or an image folder `<name>/`.
         image_size: A side, or `(height, width)`, to stretch the images to. By default arrays
             keep their size, and an image folder gets its median size, at most 256 a side.
         channels: 1 for grey or 3 for RGB. By default RGB if any image is.
@@ -57,9 +52,8 @@ def load(
         layout: What each level of an image folder stands for, such as `"split/context/class"`.
             The words are `class`, `context` (or `domain`) and `split`. `*` is any folder, a last
             `**` is any number of them, and any other word is a folder's own name. In place of
-            `split`, `"day1|day2"` names the training and the test folder. By default the layout
-            is taken to be `class` or `context/class`, with optional `train` and `test` folders
-            above the classes, and an implausible reading gets an error or a warning.
+            `split`, `"day1|day2"` names the training and the test folder. Without it the
+            folder must hold a folder for each class, or train and test folders that do.
         data_format: How an `.npz` file stores its images, `"channels_last"` or
             `"channels_first"`. By default they must look channels-last. The result is always
             channels-last.
@@ -77,42 +71,17 @@ def load(
         assert scans.x_train.shape == (6, 32, 32, 3)
         ```
     """
-    options = check_options(
+    options = Options(
         image_size, channels, classes, max_train, max_test, test_fraction, layout, data_format
     )
     if not isinstance(name, str) or not name:
         raise ValueError(
             f"`name` must be the name of one set; `load_domains` takes several. Received: {name!r}"
         )
-    try:
-        source = _locate(name, data)
-    except FileNotFoundError as missing:
-        folder = _check_folder("data", data or "")
-        if any(folder.glob("*.npz")):
-            raise
-        try:
-            dataset = _load_one(folder, options)
-        except ValueError as error:
-            raise ValueError(f"{missing} Reading it as an image folder failed: {error}") from error
-        warnings.warn(
-            f"{folder} holds no set named {name!r}, so its own images were read: {dataset}",
-            stacklevel=2,
-        )
-        return dataset
-    return _load_one(source, options)
+    return _read([_list(_locate(name, data), options)], options)[0]
 
 
-def load_images(
-    folder: str | os.PathLike,
-    *,
-    image_size: int | tuple[int, int] | None = None,
-    channels: int | None = None,
-    classes: Sequence[str] | None = None,
-    max_train: int | None = None,
-    max_test: int | None = None,
-    test_fraction: float = 0.2,
-    layout: str | None = None,
-) -> Dataset:
+def load_images(folder: str | os.PathLike, **options: Any) -> Dataset:
     """Loads a folder of images, whose subfolders name the classes, contexts and splits.
 
     Sizes, formats, colour modes and bit depths may be mixed. Hidden files and files that are not
@@ -135,24 +104,12 @@ def load_images(
         assert photos.context_names == ("lab", "park") and photos.class_names == ("ant", "bee")
         ```
     """
-    options = check_options(
-        image_size, channels, classes, max_train, max_test, test_fraction, layout, None
-    )
-    return _load_one(_check_folder("folder", folder), options)
+    checked = Options(**options)
+    return _read([list_image_folder(_check_folder("folder", folder), checked)], checked)[0]
 
 
 def load_domains(
-    names: Sequence[str],
-    data: str | os.PathLike | None = None,
-    *,
-    image_size: int | tuple[int, int] | None = None,
-    channels: int | None = None,
-    classes: Sequence[str] | None = None,
-    max_train: int | None = None,
-    max_test: int | None = None,
-    test_fraction: float = 0.2,
-    layout: str | None = None,
-    data_format: str | None = None,
+    names: Sequence[str], data: str | os.PathLike | None = None, **options: Any
 ) -> Dataset:
     """Joins several sets into one, with `names[k]` as context k and classes matched by name.
 
@@ -177,16 +134,14 @@ def load_domains(
         assert both.x_train.shape == (12, 12, 12, 1) and both.context_names == ("north", "south")
         ```
     """
-    options = check_options(
-        image_size, channels, classes, max_train, max_test, test_fraction, layout, data_format
-    )
-    names = check_names("names", names)
+    checked, names = Options(**options), check_names("names", names)
     sources = [_locate(name, data) for name in names]
-    domains = [_read(source, options) for source in sources]
-    require_one_task({n: domain.class_names for n, domain in zip(names, domains, strict=True)})
-    used = map(_classes_in_use, sources, domains)
-    require_one_numbering(dict(zip(names, used, strict=True)), stated=classes is not None)
-    domains = _harmonize(domains, options)
+    listings = {name: _list(source, checked) for name, source in zip(names, sources, strict=True)}
+    class_checks.require_one_task({name: one.class_names for name, one in listings.items()})
+    if checked.classes is None:
+        used = {name: one.classes_of(*SPLITS) for name, one in listings.items()}
+        class_checks.require_one_numbering(used)
+    domains = _read(list(listings.values()), checked)
 
     fields: dict = {"class_names": domains[0].class_names, "context_names": names}
     for split in SPLITS:
@@ -207,7 +162,8 @@ def _check_folder(argument: str, folder: str | os.PathLike) -> Path:
     return path
 
 
-def _locate(name: str, data: str | os.PathLike | None) -> _Source:
+def _locate(name: str, data: str | os.PathLike | None) -> Path | str:
+    """An `.npz` file or an image folder, or else a name in tensorflow-datasets."""
     if data is None:
         require_in_tfds(name)
         return name
@@ -223,59 +179,38 @@ def _locate(name: str, data: str | os.PathLike | None) -> _Source:
     )
     raise FileNotFoundError(
         f"`data` must hold {name}.npz or an image folder {name}/. "
-        f"Received: {folder}, which holds {present}."
+        f"Received: {folder}, which holds {present}. `load_images` reads a folder's own images."
     )
 
 
-def _read(source: _Source, options: Options) -> Dataset:
+def _list(source: Path | str, options: Options) -> Listing:
     if isinstance(source, str):
-        return read_tfds(source)
+        return list_tfds(source)
     if source.is_dir():
-        return read_image_folder(source, options)
-    return read_npz(source, options.data_format)
+        return list_image_folder(source, options)
+    return list_npz(source, options.data_format)
 
 
-def _load_one(source: _Source, options: Options) -> Dataset:
-    return _harmonize([_read(source, options)], options)[0]
-
-
-def _classes_in_use(source: _Source, dataset: Dataset) -> Sequence[str]:
-    """A folder names only classes that it has images of, even if the options left them unread."""
-    if isinstance(source, Path) and source.is_dir():
-        return dataset.class_names
-    return [dataset.class_names[i] for i in np.union1d(dataset.y_train, dataset.y_test)]
-
-
-def _harmonize(sets: list[Dataset], options: Options) -> list[Dataset]:
-    """Cuts each set as asked, and gives all of them the same classes and image shape."""
-    present = tuple(dict.fromkeys(name for dataset in sets for name in dataset.class_names))
+def _read(listings: list[Listing], options: Options) -> list[Dataset]:
+    """Reads the rows asked for, and gives all the sets the same classes and image shape."""
+    present = tuple(dict.fromkeys(name for one in listings for name in one.class_names))
     classes = options.classes or present
     require_known("classes", classes, present)
-    height, width, depth = np.max([dataset.x_train.shape[1:] for dataset in sets], axis=0).tolist()
-    size, channels = options.image_size or (height, width), options.channels or depth
+    sets: list[dict] = []
+    for one in listings:
+        if options.classes is None:
+            class_checks.require_same_classes(one.source, *map(one.classes_of, SPLITS))
+        y = {split: positions(one.class_names, classes)[one.y[split]] for split in SPLITS}
+        rows = {split: np.flatnonzero(y[split] >= 0)[: options.limits[split]] for split in SPLITS}
+        fields: dict = {"class_names": classes, "context_names": one.context_names}
+        for split, images in one.read(rows).items():
+            fields[f"x_{split}"], fields[f"y_{split}"] = images, y[split][rows[split]]
+            fields[f"context_{split}"] = one.context[split][rows[split]]
+        sets.append(fields)
 
-    harmonized = []
-    for dataset in sets:
-        dataset = renumber(dataset, "y", classes)
-        fields: dict = {}
-        for split in SPLITS:
-            fields |= _first_rows(dataset, split, options.limits[split])
-            images = fields.get(f"x_{split}", getattr(dataset, f"x_{split}"))
-            fields[f"x_{split}"] = resize(images, size, channels)
-        harmonized.append(replace(dataset, **fields))
-    return harmonized
-
-
-def _first_rows(dataset: Dataset, split: str, limit: int | None) -> dict:
-    if limit is None or limit >= len(getattr(dataset, f"y_{split}")):
-        return {}
-    for field in (f"y_{split}", f"context_{split}"):
-        ids = getattr(dataset, field)
-        # A handful of rows can be in order by chance.
-        if len(ids) > 10 and ids[0] != ids[-1] and np.all(np.diff(ids) >= 0):
-            warnings.warn(
-                f"`max_{split}={limit}` keeps the first rows, but `{field}` is sorted, so they "
-                "are no fair sample. Shuffle the rows in the file.",
-                stacklevel=2,
-            )
-    return rows_of(dataset, split, np.arange(limit))
+    height, width, depth = np.max([fields["x_train"].shape[1:] for fields in sets], axis=0).tolist()
+    size, channels = options.size or (height, width), options.channels or depth
+    for fields in sets:
+        for key in ("x_train", "x_test"):
+            fields[key] = resize(fields[key], size, channels)
+    return [Dataset(**fields) for fields in sets]

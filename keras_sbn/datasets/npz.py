@@ -1,41 +1,31 @@
 """A data set in one `.npz` file."""
 
-import warnings
 import zipfile
 import zlib
 from pathlib import Path
 
 import numpy as np
 
-from keras_sbn.datasets.class_checks import warn_of_untrained_classes
-from keras_sbn.datasets.dataset import SPLITS, Dataset
+from keras_sbn.datasets.dataset import SPLITS, Dataset, Listing
 
 _REQUIRED = ("x_train", "y_train", "x_test", "y_test")
 _CONTEXTS = ("context_train", "context_test")
 _NAMES = ("class_names", "context_names")
-# Where most numbers are unused, more names than these get a warning, or an error.
-_FEW_NAMES, _TOO_MANY_NAMES = 100, 100_000
+_MOST_UNUSED_NAMES = 100_000
 
 
-def read_npz(path: Path, data_format: str | None) -> Dataset:
+def list_npz(path: Path, data_format: str | None) -> Listing:
     """Reads a file whose arrays are named after the fields of `Dataset`. It unpickles nothing."""
     try:
-        with path.open("rb") as file:
-            if not zipfile.is_zipfile(file):
-                raise ValueError("It is not an .npz archive, or it is cut short.")
-            file.seek(0)
-            with np.load(file, allow_pickle=False) as archive:
-                known = (*_REQUIRED, *_CONTEXTS, *_NAMES)
-                _require_keys(list(archive))
-                arrays = {key: archive[key] for key in known if key in archive}
-        dataset = _complete(arrays, path, data_format)
+        with np.lib.npyio.NpzFile(path, allow_pickle=False) as archive:
+            _require_keys(list(archive))
+            arrays = {k: archive[k] for k in (*_REQUIRED, *_CONTEXTS, *_NAMES) if k in archive}
+        data = _complete(arrays, path, data_format)
     except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
         raise ValueError(f"Cannot read the data set {path}. {error}") from error
-    trained, tested = (
-        {dataset.class_names[i] for i in np.unique(y)} for y in (dataset.y_train, dataset.y_test)
-    )
-    warn_of_untrained_classes(path, trained, tested)
-    return dataset
+    x, y, ids = ({s: getattr(data, f"{key}_{s}") for s in SPLITS} for key in ("x", "y", "context"))
+    names = data.class_names, data.context_names
+    return Listing(str(path), *names, y, ids, lambda rows: {s: x[s][rows[s]] for s in SPLITS})
 
 
 def _require_keys(keys: list[str]) -> None:
@@ -61,7 +51,7 @@ def _complete(arrays: dict, path: Path, data_format: str | None) -> Dataset:
     for prefix, key in zip(("y", "context"), _NAMES, strict=True):
         if key not in arrays:
             ids = [arrays[f"{prefix}_{split}"] for split in SPLITS]
-            arrays[key] = _numbers_as_names(f"{prefix}_train", ids, path)
+            arrays[key] = _numbers_as_names(f"{prefix}_train", ids)
     return Dataset(**arrays)
 
 
@@ -86,16 +76,13 @@ def _channels_last(key: str, images: np.ndarray, data_format: str | None) -> np.
     return images
 
 
-def _numbers_as_names(key: str, splits: list[np.ndarray], path: Path) -> list[str]:
+def _numbers_as_names(key: str, splits: list[np.ndarray]) -> list[str]:
     """A name for every number from 0 to the highest, so that each id keeps its value."""
     used = {int(i) for ids in splits if ids.dtype.kind in "iu" for i in np.unique(ids)}
     count = max(used | {0}) + 1
-    if count > max(2 * len(used), _FEW_NAMES):
-        message = (
+    if count > len(used) + _MOST_UNUSED_NAMES:
+        raise ValueError(
             f"`{key}` holds positions, counted from 0, but only {len(used)} of the {count} up to "
             "its highest are used. Renumber it, as `np.unique(..., return_inverse=True)` does."
         )
-        if count > _TOO_MANY_NAMES:
-            raise ValueError(message)
-        warnings.warn(f"{path}: {message}", stacklevel=2)
     return [str(i) for i in range(count)]

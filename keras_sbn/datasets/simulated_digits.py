@@ -5,7 +5,7 @@ from sklearn.datasets import load_digits
 
 from keras_sbn.arguments import check_integer
 from keras_sbn.datasets.dataset import Dataset
-from keras_sbn.datasets.resizing import resize
+from keras_sbn.datasets.pixels import resize
 
 _SIDE = 16
 _TRAINING_DIGITS = 1200

@@ -1,8 +1,6 @@
 """The papers' data sets from tensorflow-datasets."""
 
-import numpy as np
-
-from keras_sbn.datasets.dataset import SPLITS, Dataset
+from keras_sbn.datasets.dataset import SPLITS, Listing
 from keras_sbn.extras import import_extra
 
 _TFDS_NAMES = {
@@ -15,7 +13,7 @@ _SUPERCLASS = "coarse_label"
 
 
 def require_in_tfds(name: str) -> None:
-    """Raises unless `read_tfds` knows `name`."""
+    """Raises unless `list_tfds` knows `name`."""
     if name not in _TFDS_NAMES:
         raise ValueError(
             f"Without `data`, the name must be one of {list(_TFDS_NAMES)}, which come from "
@@ -24,24 +22,20 @@ def require_in_tfds(name: str) -> None:
         )
 
 
-def read_tfds(name: str) -> Dataset:
+def list_tfds(name: str) -> Listing:
     """Reads both splits, which tensorflow-datasets downloads the first time."""
-    require_in_tfds(name)
     tfds = import_extra("tensorflow_datasets", "datasets")
     # It does not declare these, and would miss them only after its download.
     for module in ("importlib_resources", "tensorflow"):
         import_extra(module, "datasets")
 
-    splits, info = tfds.load(_TFDS_NAMES[name], split=list(SPLITS), batch_size=1024, with_info=True)
-    has_superclasses = _SUPERCLASS in info.features
-    fields = {
-        "class_names": info.features["label"].names,
-        "context_names": info.features[_SUPERCLASS].names if has_superclasses else [name],
-    }
-    for split, stream in zip(SPLITS, splits, strict=True):
-        batches = list(tfds.as_numpy(stream))
-        rows = {key: np.concatenate([batch[key] for batch in batches]) for key in batches[0]}
-        fields[f"x_{split}"] = rows["image"]
-        fields[f"y_{split}"] = rows["label"]
-        fields[f"context_{split}"] = rows.get(_SUPERCLASS, np.zeros_like(rows["label"]))
-    return Dataset(**fields)
+    streams, info = tfds.load(_TFDS_NAMES[name], split=[*SPLITS], batch_size=-1, with_info=True)
+    splits = dict(zip(SPLITS, tfds.as_numpy(streams), strict=True))
+    return Listing(
+        name,
+        info.features["label"].names,
+        info.features[_SUPERCLASS].names if _SUPERCLASS in info.features else [name],
+        y={split: rows["label"] for split, rows in splits.items()},
+        context={split: rows.get(_SUPERCLASS, 0 * rows["label"]) for split, rows in splits.items()},
+        read=lambda rows: {split: splits[split]["image"][rows[split]] for split in SPLITS},
+    )

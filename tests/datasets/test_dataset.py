@@ -5,6 +5,8 @@ import pytest
 
 from keras_sbn.datasets import Dataset
 
+pytestmark = pytest.mark.one_backend
+
 
 def make(**changes):
     images = np.arange(4, dtype=np.uint8).reshape(4, 1, 1, 1)

@@ -1,15 +1,15 @@
 import io
 import re
 import shutil
-import sys
 
 import numpy as np
 import pytest
+from PIL import Image
 
 from keras_sbn.datasets import load, load_domains, load_images
 
-Image = pytest.importorskip("PIL.Image")
-pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+pytestmark = [pytest.mark.one_backend, pytest.mark.filterwarnings("error::UserWarning")]
+NESTED = {"layout": "context/class"}
 
 
 def save(path, image, **options):
@@ -39,7 +39,7 @@ def test_labels_agree_across_contexts_when_one_lacks_a_class(tmp_path):
         tmp_path, {"lab/ant": 10, "lab/bee": 5, "lab/cat": 5, "park/bee": 10, "park/cat": 1}
     )
     (tmp_path / "park" / "ant").mkdir()
-    data = load_images(tmp_path)
+    data = load_images(tmp_path, **NESTED)
     assert data.class_names == ("ant", "bee", "cat")
     assert data.context_names == ("lab", "park")
     assert sorted(levels(data.x_train) + levels(data.x_test)) == list(range(31))
@@ -61,34 +61,27 @@ def test_labels_agree_across_contexts_when_one_lacks_a_class(tmp_path):
 def test_the_split_does_not_depend_on_place_options_or_loader(tmp_path):
     fill(tmp_path / "here", {"lab/ant": 10, "lab/bee": 10, "park/ant": 10})
     shutil.copytree(tmp_path / "here", tmp_path / "there")
-    whole = load_images(tmp_path / "here")
-    cut = load("there", tmp_path, max_train=5, image_size=2)
+    whole = load_images(tmp_path / "here", **NESTED)
+    cut = load("there", tmp_path, max_train=5, image_size=2, **NESTED)
     assert levels(cut.x_train) == levels(whole.x_train)[:5]
     assert levels(cut.x_test) == levels(whole.x_test)
     domains = load_domains(["park", "lab"], tmp_path / "here")
     assert sorted(levels(domains.x_test)) == sorted(levels(whole.x_test))
-    assert len(load_images(tmp_path / "here", test_fraction=0).x_train) == 30
+    assert len(load_images(tmp_path / "here", **NESTED, test_fraction=0).x_train) == 30
 
 
 def test_one_scene_captured_in_two_contexts_stays_on_one_side(tmp_path):
     fill(tmp_path / "day", {"ant": 20, "bee": 20})
     shutil.copytree(tmp_path / "day", tmp_path / "night")
-    data = load_images(tmp_path)
+    data = load_images(tmp_path, **NESTED)
     assert set(levels(data.x_train)).isdisjoint(levels(data.x_test))
 
 
-@pytest.mark.parametrize(
-    ("train", "test", "context"),
-    [
-        ("train/lab/ant", "test/lab/ant", "lab"),
-        ("lab/Train/ant", "lab/val/ant", "lab"),
-        ("training/ant", "testing/ant", "photos"),
-    ],
-)
-def test_split_folders_are_followed(tmp_path, train, test, context):
-    fill(tmp_path / "photos", {train: 2, test: 3})
+@pytest.mark.parametrize(("train", "test"), [("Train", "val"), ("training_set", "test_set")])
+def test_split_folders_are_followed(tmp_path, train, test):
+    fill(tmp_path / "photos", {f"{train}/ant": 2, f"{test}/ant": 3})
     data = load_images(tmp_path / "photos")
-    assert (data.context_names, data.class_names) == ((context,), ("ant",))
+    assert (data.context_names, data.class_names) == (("photos",), ("ant",))
     assert sorted(levels(data.x_test)) == [2, 3, 4]
 
 
@@ -100,7 +93,7 @@ def test_validation_images_beside_a_test_folder_are_left_out_aloud(tmp_path):
 
 
 def test_a_class_may_be_called_train_and_numbers_sort_by_value(tmp_path):
-    fill(tmp_path / "vehicles", {"real/train": 1, "real/bus": 1})
+    fill(tmp_path / "vehicles", {"train": 1, "bus": 1})
     fill(tmp_path / "numbers", {"10": 1, "9": 1})
     assert load("vehicles", tmp_path).class_names == ("bus", "train")
     assert load("numbers", tmp_path).class_names == ("9", "10")
@@ -176,7 +169,7 @@ def test_hidden_and_stray_files_are_ignored(tmp_path):
     for name in ("README.md", "lab/labels.csv", "lab/ant/Thumbs.db", "lab/ant/._0.png"):
         (tmp_path / name).write_text("not an image")
     (tmp_path / "empty").mkdir()
-    data = load_images(tmp_path, test_fraction=0)
+    data = load_images(tmp_path, **NESTED, test_fraction=0)
     assert (data.context_names, data.class_names, len(data.x_train)) == (("lab",), ("ant",), 3)
 
 
@@ -187,14 +180,14 @@ def test_images_that_cannot_be_used_are_skipped_aloud(tmp_path, stray):
     fill(tmp_path, {"lab/ant": 3})
     save(tmp_path / stray, Image.new("L", (4, 4)), format="png")
     with pytest.warns(UserWarning, match=re.escape(str(tmp_path / stray))):
-        assert len(load_images(tmp_path, test_fraction=0).x_train) == 3
+        assert len(load_images(tmp_path, test_fraction=0, **NESTED).x_train) == 3
 
 
 def test_links_are_followed_but_not_in_circles(tmp_path):
     fill(tmp_path, {"set/lab/ant": 1, "set/lab/bee": 1, "elsewhere/bee": 1})
     (tmp_path / "set" / "park").symlink_to(tmp_path / "elsewhere")
     (tmp_path / "set" / "lab" / "back").symlink_to(tmp_path / "set")
-    data = load_images(tmp_path / "set")
+    data = load_images(tmp_path / "set", **NESTED)
     assert (data.context_names, len(data.x_train)) == (("lab", "park"), 3)
 
 
@@ -213,28 +206,15 @@ def test_a_corrupt_file_is_named(tmp_path, format, share):
     assert load_images(tmp_path, classes=["ant"]).class_names == ("ant",)
 
 
-@pytest.mark.parametrize(
-    ("counts", "message"),
-    [
-        ({}, "holds no images"),
-        ({".": 2}, "context/class/image"),
-        ({"a/b/c": 1}, r"Received.*0\.png"),
-    ],
-)
-def test_a_wrong_layout_is_explained(tmp_path, counts, message):
-    fill(tmp_path, counts)
-    with pytest.raises(ValueError, match=message):
+def test_a_folder_without_images_is_explained(tmp_path):
+    with pytest.raises(ValueError, match="holds no images"):
         load_images(tmp_path)
-    with pytest.raises(ValueError, match=rf"cifar10\.npz.*{message}"):
+
+
+def test_other_images_never_stand_in_for_a_named_set(tmp_path):
+    fill(tmp_path, {"ant": 2, "bee": 2})
+    with pytest.raises(FileNotFoundError, match=r"cifar10\.npz.*\['ant', 'bee'\].*load_images"):
         load("cifar10", tmp_path)
-
-
-def test_an_image_folder_stands_in_for_a_named_set_but_not_for_a_domain(tmp_path):
-    fill(tmp_path, {"lab/ant": 2, "lab/bee": 2, "park/ant": 2})
-    with pytest.warns(UserWarning, match="no set named 'cifar10'"):
-        assert load("cifar10", tmp_path).context_names == ("lab", "park")
-    with pytest.raises(FileNotFoundError, match=r"beach.*\['lab', 'park'\]"):
-        load_domains(["lab", "beach"], tmp_path)
 
 
 def test_an_image_folder_joins_an_npz_file(tmp_path, write_npz):
@@ -245,18 +225,9 @@ def test_an_image_folder_joins_an_npz_file(tmp_path, write_npz):
     assert data.select("files").y_train.tolist() == [2] * 4
 
 
-def test_without_pillow_the_error_names_the_extra(tmp_path, monkeypatch):
-    fill(tmp_path, {"ant": 1})
-    monkeypatch.setitem(sys.modules, "PIL.Image", None)
-    with pytest.raises(ImportError, match="`datasets` extra"):
-        load_images(tmp_path)
-
-
-@pytest.mark.parametrize("context", ["", "lab/"])
-def test_unlabelled_test_images_do_not_become_a_class(tmp_path, context):
-    counts = {"train/cat": 5, "train/dog": 5, "test": 12}
-    fill(tmp_path, {context + folder: count for folder, count in counts.items()})
-    with pytest.warns(UserWarning, match="Skipped 12 image.*no class"):
+def test_unlabelled_test_images_do_not_become_a_class(tmp_path):
+    fill(tmp_path, {"train/cat": 5, "train/dog": 5, "test": 12})
+    with pytest.warns(UserWarning, match="Skipped 12 image.*not at split/class"):
         data = load_images(tmp_path)
     assert data.class_names == ("cat", "dog")
     assert sorted(levels(data.x_train) + levels(data.x_test)) == list(range(10))

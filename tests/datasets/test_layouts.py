@@ -83,60 +83,35 @@ def test_a_malformed_layout_is_refused(tmp_path, layout):
 
 
 @pytest.mark.parametrize(
-    ("folders", "message"),
-    [
-        ("training_set/cat training_set/dog test_set/cat test_set/dog", "some of these are splits"),
-        ("lab_train/cat lab_test/cat parkTrain/dog", "some of these are splits"),
-        ("train/train/cat test/test/cat", "some of these are splits"),
-        ("cat/train cat/test dog/train dog/test", "some of these are splits"),
-        ("train test", "some of these are splits"),
-        ("train/cat eval/cat eval/dog", "eval stands beside"),
-        ("train/cat train/dog eval/cat", "eval stands beside"),
-        ("lab/train/cat lab/train/dog lab/unlabelled", "unlabelled stands beside"),
-        ("learn/cat learn/dog test/cat", "learn stands beside"),
-        ("amazon/images/cat", "must lie at"),
-    ],
-)
-def test_an_implausible_guess_is_refused(tmp_path, folders, message):
-    fill(tmp_path, dict.fromkeys(folders.split(), 2))
-    with pytest.raises(ValueError, match=f"{message}.*layout="):
-        load_images(tmp_path)
-
-
-@pytest.mark.parametrize(
-    ("folders", "message", "layout"),
-    [
-        ("train/cat/images train/dog/images", "only one class", "split/class/images"),
-        ("train/images test/images", "only one class", "split/class"),
-        ("cat/images cat/masks dog/images dog/masks", "seldom a class", "class/*"),
-        ("cat/take1 cat/take2 dog/take3", "no two contexts share a class", "class/*"),
-        ("lab/cat lab/dog testdata/cat", "look like splits", "context/class"),
-        ("cat dog test1", "look like splits", "class"),
-    ],
-)
-def test_a_doubtful_guess_warns_until_the_layout_is_stated(tmp_path, folders, message, layout):
-    fill(tmp_path, dict.fromkeys(folders.split(), 2))
-    with pytest.warns(UserWarning, match=f"{message}.*layout="):
-        load_images(tmp_path)
-    load_images(tmp_path, layout=layout)
-
-
-@pytest.mark.parametrize(
     "folders",
     [
-        "valid invalid",
-        "A+ A- C++ C 0.5 0.05",
-        "contest/cat contest/dog strain/cat",
-        "lab/train/cat lab/test/cat park/cat park/dog",
+        "cat/day cat/night dog/day dog/night",
+        "lab/cat lab/dog test_set/cat",
+        "cat/train cat/test dog/train dog/test",
+        "train/lab/cat test/lab/cat",
+        "learn/cat learn/dog test/cat",
+        "cat/video1 dog",
+        "train test",
+        "cat dog test1",
+        "cat train val",
+        ".",
     ],
+)
+def test_without_a_layout_only_a_folder_of_classes_is_read(tmp_path, folders):
+    fill(tmp_path, dict.fromkeys(folders.split(), 2))
+    with pytest.raises(ValueError, match=r"a folder for each class.*layout=.*Received.*png"):
+        load_images(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "folders", ["valid invalid", "A+ A- C++ C 0.5 0.05", "contest strain", "1 01"]
 )
 def test_ordinary_names_raise_no_doubt(tmp_path, folders):
     images = fill(tmp_path, dict.fromkeys(folders.split(), 2))
     data = load_images(tmp_path)
-    assert len(data.x_train) + len(data.x_test) == len(images)
+    assert len(data.x_train) + len(data.x_test) == len(images) == 2 * len(data.class_names)
 
 
-@pytest.mark.parametrize("layout", [None, "split/context/class"])
 @pytest.mark.parametrize(
     ("first", "second"),
     [
@@ -146,26 +121,21 @@ def test_ordinary_names_raise_no_doubt(tmp_path, folders):
         ("train/Lab/cat", "test/lab/cat"),
     ],
 )
-def test_two_spellings_of_one_name_are_refused(tmp_path, first, second, layout):
+def test_two_spellings_of_one_name_are_refused(tmp_path, first, second):
     for folder in (first, second):
         fill(tmp_path, {folder: 1, f"{folder.rpartition('/')[0]}/dog": 1})
     with pytest.raises(ValueError, match="spelled in several ways"):
-        load_images(tmp_path, layout=layout)
+        load_images(tmp_path, layout="split/context/class")
 
 
-def test_nearly_equal_names_side_by_side_stay_apart_aloud(tmp_path):
-    fill(tmp_path, {"1": 1, "01": 1})
-    with pytest.warns(UserWarning, match=r"\['01', '1'\], which count as different"):
-        assert len(load_images(tmp_path).class_names) == 2
-
-
-def test_test_classes_that_are_never_trained_warn(tmp_path):
+def test_splits_that_name_a_class_differently_are_refused(tmp_path):
     fill(tmp_path, {"train/cat": 1, "train/dog": 1, "test/cats": 1})
-    with pytest.warns(UserWarning, match=r"without training images, such as \['cats'\]"):
-        load_images(tmp_path, layout="split/class")
-
-
-def test_contexts_that_count_from_0_and_from_1_warn(tmp_path):
-    fill(tmp_path, dict.fromkeys(["lab/0", "lab/1", "park/1", "park/2"], 2))
-    with pytest.warns(UserWarning, match="'lab' numbers its classes from 0 to 1, and 'park'"):
+    with pytest.raises(ValueError, match=r"only test images have \['cats'\]"):
         load_images(tmp_path)
+
+
+def test_contexts_that_count_from_0_and_from_1_are_refused(tmp_path):
+    fill(tmp_path, dict.fromkeys(["lab/0", "lab/1", "park/1", "park/2"], 2))
+    with pytest.raises(ValueError, match="'lab' numbers its classes from 0 to 1, and 'park'"):
+        load_images(tmp_path, layout="context/class")
+    assert len(load_images(tmp_path, layout="context/class", classes=[0, 1, 2]).x_train) == 4

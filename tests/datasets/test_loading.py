@@ -5,6 +5,8 @@ import pytest
 
 from keras_sbn.datasets import load, load_domains
 
+pytestmark = pytest.mark.one_backend
+
 
 def test_classes_are_chosen_before_rows_are_counted(tmp_path, write_npz):
     arrays = write_npz("one")
@@ -15,15 +17,7 @@ def test_classes_are_chosen_before_rows_are_counted(tmp_path, write_npz):
     assert len(dataset.x_test) == 4
 
 
-def test_cutting_sorted_rows_warns(tmp_path, write_npz):
-    write_npz("one", y_train=np.arange(12) // 4)
-    with pytest.warns(UserWarning, match="`y_train` is sorted"):
-        load("one", tmp_path, max_train=4)
-
-
-def test_domains_share_a_shape_without_optional_packages(tmp_path, write_npz, monkeypatch):
-    for module in ("PIL", "PIL.Image", "tensorflow_datasets"):
-        monkeypatch.setitem(sys.modules, module, None)
+def test_domains_share_a_shape(tmp_path, write_npz):
     grey, colour = write_npz("grey", (8, 6, 1)), write_npz("colour", (4, 4, 3), rows=(6, 3))
     dataset = load_domains(["grey", "colour"], tmp_path)
     assert dataset.context_names == ("grey", "colour")
@@ -62,15 +56,12 @@ def test_domains_that_spell_a_class_differently_are_refused(tmp_path, write_npz)
 
 @pytest.mark.filterwarnings("error::UserWarning")
 def test_domains_that_count_from_0_and_from_1_are_refused(tmp_path, write_npz):
-    for name, labels in {"zero": [0, 1, 2], "one": [1, 2, 3], "far": [2, 5], "all": [0, 3]}.items():
+    for name, labels in {"zero": [0, 1, 2], "one": [1, 2, 3], "all": [0, 3]}.items():
         y = np.resize(labels, 12)
         write_npz(name, class_names=None, y_train=y, y_test=y[:6])
     with pytest.raises(ValueError, match=r"'zero' .* from 0 to 2, and 'one' from 1 to 3"):
         load_domains(["one", "zero"], tmp_path)
-    with pytest.warns(UserWarning, match="may mean different classes"):
-        assert load_domains(["one", "zero"], tmp_path, classes=[1, 2]).class_names == ("1", "2")
-    with pytest.warns(UserWarning, match="'far' from 2 to 5"):
-        load_domains(["zero", "far"], tmp_path)
+    assert load_domains(["one", "zero"], tmp_path, classes=[1, 2]).class_names == ("1", "2")
     assert len(load_domains(["zero", "one", "all"], tmp_path).class_names) == 4
 
 

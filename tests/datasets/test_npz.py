@@ -3,6 +3,8 @@ import pytest
 
 from keras_sbn.datasets import load
 
+pytestmark = pytest.mark.one_backend
+
 
 def test_arrays_come_back_as_written(tmp_path, write_npz):
     arrays = write_npz(
@@ -17,12 +19,11 @@ def test_arrays_come_back_as_written(tmp_path, write_npz):
         np.testing.assert_array_equal(getattr(dataset, key), arrays[key])
 
 
-@pytest.mark.filterwarnings("ignore:.*without training images")
 def test_a_file_like_those_of_keras_datasets_needs_nothing_more(tmp_path, write_npz):
-    write_npz("bare", shape=(6, 6), class_names=None, y_test=np.full((6, 1), 3))
+    write_npz("bare", shape=(6, 6), class_names=None, y_test=np.arange(6)[:, None] % 4)
     dataset = load("bare", str(tmp_path))
     assert dataset.x_train.shape == (12, 6, 6, 1)
-    assert dataset.y_test.tolist() == [3] * 6
+    assert dataset.y_test.tolist() == [0, 1, 2, 3, 0, 1]
     assert dataset.class_names == ("0", "1", "2", "3")
     assert dataset.context_names == ("bare",)
     assert dataset.context_train.tolist() == [0] * 12
@@ -85,14 +86,16 @@ def test_channels_last_images_are_not_turned_on_request(tmp_path, write_npz):
 def test_codes_in_place_of_positions_are_pointed_out(tmp_path, write_npz):
     codes = np.resize([40_000, 1, 2], 12)
     write_npz("codes", class_names=None, y_train=codes, y_test=codes[:6])
-    with pytest.warns(UserWarning, match="only 3 of the 40001"):
-        np.testing.assert_array_equal(load("codes", tmp_path).y_train, codes)
+    np.testing.assert_array_equal(load("codes", tmp_path).y_train, codes)
     write_npz("codes", context_train=codes * 10**9, context_test=codes[:6])
     with pytest.raises(ValueError, match=r"codes\.npz.*`context_train` holds positions"):
         load("codes", tmp_path)
 
 
-def test_splits_that_are_numbered_differently_warn(tmp_path, write_npz):
+def test_splits_that_are_numbered_differently_are_refused(tmp_path, write_npz):
     write_npz("shifted", class_names=None, y_test=np.arange(6) % 3 + 1)
-    with pytest.warns(UserWarning, match=r"shifted\.npz.*without training images.*'3'"):
+    with pytest.raises(
+        ValueError, match=r"shifted\.npz.*classes \['0'\].*test images have \['3'\]"
+    ):
         load("shifted", tmp_path)
+    assert load("shifted", tmp_path, classes=[0, 1, 2, 3]).y_test.tolist() == [1, 2, 3] * 2

@@ -1,33 +1,36 @@
+import tracemalloc
+
 import numpy as np
 import pytest
+from scipy import ndimage
 
-from keras_sbn.datasets import resizing
-from keras_sbn.datasets.resizing import resize
+from keras_sbn.datasets.pixels import resize
 
-
-@pytest.mark.parametrize("size", [(28, 28), (5, 7), (16, 40), (1, 1)])
-@pytest.mark.parametrize(("depth", "channels"), [(1, 1), (1, 3), (3, 1), (3, 3)])
-def test_agrees_with_pillow(size, depth, channels, monkeypatch):
-    pillow = pytest.importorskip("PIL.Image")
-    monkeypatch.setattr(resizing, "_PIXELS_AT_ONCE", 1000)
-    images = np.random.default_rng(0).integers(0, 256, (5, 16, 20, depth), dtype=np.uint8)
-    expected = [
-        pillow.fromarray(image.squeeze())
-        .convert("L" if channels == 1 else "RGB")
-        .resize(size[::-1], pillow.Resampling.BILINEAR)
-        for image in images
-    ]
-    expected = np.stack(expected).reshape(5, *size, channels)
-    # Pillow rounds after each of its passes.
-    np.testing.assert_allclose(resize(images, size, channels).astype(int), expected, atol=1)
+pytestmark = pytest.mark.one_backend
 
 
-def test_white_stays_white():
-    assert (resize(np.full((1, 7, 9, 3), 255, np.uint8), (11, 4), 1) == 255).all()
+@pytest.mark.parametrize("depth", [1, 3, 5])
+def test_enlarging_is_bilinear(depth):
+    images = np.random.default_rng(0).integers(0, 256, (2, 4, 5, depth), dtype=np.uint8)
+    expected = ndimage.zoom(images / 1.0, (1, 3, 2, 1), order=1, mode="nearest", grid_mode=True)
+    # Pillow rounds after each of its two passes.
+    np.testing.assert_allclose(resize(images, (12, 10), depth), expected, atol=1.01)
 
 
-def test_other_channel_counts_are_resized_but_not_converted():
-    images = np.zeros((2, 4, 4, 5), np.uint8)
-    assert resize(images, (2, 2), 5).shape == (2, 2, 2, 5)
+def test_shrinking_averages_and_grey_is_the_luma():
+    stripes = np.tile(np.uint8([[255, 0, 0], [0, 255, 0]]), (1, 8, 20, 1))
+    luma = 255 * (0.299 + 0.587) / 2
+    np.testing.assert_allclose(resize(stripes, (2, 5), 1), np.full((1, 2, 5, 1), luma), atol=1.5)
+
+
+def test_memory_follows_the_result():
+    tracemalloc.start()
+    wide = resize(np.zeros((4, 8, 5000, 1), np.uint8), (8, 5000), 3)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 4 * wide.nbytes
+
+
+def test_other_channel_counts_are_not_converted():
     with pytest.raises(ValueError, match=r"grey and RGB.*\(4, 4, 5\)"):
-        resize(images, (4, 4), 3)
+        resize(np.zeros((2, 4, 4, 5), np.uint8), (4, 4), 3)

@@ -1,17 +1,32 @@
-"""One image file to 8-bit grey or RGB pixels, through Pillow."""
+"""Image files and arrays to 8-bit pixels of one size, through Pillow."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 import numpy as np
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
-from keras_sbn.extras import import_extra
-
-_EXIF_ORIENTATION = 0x0112
 _QUARTER_TURNS = (5, 6, 7, 8)
 _GREY_MODES = ("1", "L", "LA")
+
+
+def resize(images: np.ndarray, size: tuple[int, int], channels: int) -> np.ndarray:
+    """Brings uint8 images to `size` (bilinear, antialiased) and to grey or RGB."""
+    count, height, width, depth = images.shape
+    if (height, width, depth) == (*size, channels):
+        return images
+    if depth == channels and depth not in (1, 3):
+        return np.concatenate([resize(plane, size, 1) for plane in np.split(images, depth, 3)], 3)
+    if not {depth, channels} <= {1, 3}:
+        raise ValueError(
+            f"Only grey and RGB images can be brought to {channels} channels. "
+            f"Received: images of shape {images.shape[1:]}"
+        )
+    resized = np.empty((count, *size, channels), np.uint8)
+    for row, image in enumerate(images[..., 0] if depth == 1 else images):
+        resized[row] = _stretch(Image.fromarray(image), size, channels)
+    return resized
 
 
 def read_shape(path: Path) -> tuple[int, int, int]:
@@ -19,36 +34,38 @@ def read_shape(path: Path) -> tuple[int, int, int]:
     with _open(path) as image:
         width, height = image.size
         # Pillow reports a TIFF's size already upright.
-        if image.format != "TIFF" and image.getexif().get(_EXIF_ORIENTATION) in _QUARTER_TURNS:
+        orientation = image.format != "TIFF" and image.getexif().get(ExifTags.Base.Orientation)
+        if orientation in _QUARTER_TURNS:
             width, height = height, width
         return height, width, 1 if image.mode in _GREY_MODES or _is_deep(image) else 3
 
 
 def read_image(path: Path, size: tuple[int, int], channels: int) -> np.ndarray:
     """The upright image on white, stretched to `size`, as uint8 `(height, width, channels)`."""
-    pillow = import_extra("PIL.Image", "datasets")
     with _open(path) as image:
         # A large JPEG decodes much faster at a fraction of its size.
         image.draft(None, (2 * max(size), 2 * max(size)))
-        image = import_extra("PIL.ImageOps", "datasets").exif_transpose(image)
+        ImageOps.exif_transpose(image, in_place=True)
         if _is_deep(image):
-            image = pillow.fromarray(_to_8_bits(np.asarray(image)))
+            image = Image.fromarray(_to_8_bits(np.asarray(image)))
         if image.has_transparency_data:
-            white = pillow.new("RGBA", image.size, "white")
-            image = pillow.alpha_composite(white, image.convert("RGBA"))
-        image = image.convert("L" if channels == 1 else "RGB")
-        image = image.resize(size[::-1], pillow.Resampling.BILINEAR)
-        return np.asarray(image).reshape(*size, channels)
+            white = Image.new("RGBA", image.size, "white")
+            image = Image.alpha_composite(white, image.convert("RGBA"))
+        return _stretch(image, size, channels)
+
+
+def _stretch(image: Image.Image, size: tuple[int, int], channels: int) -> np.ndarray:
+    image = image.convert("L" if channels == 1 else "RGB")
+    return np.asarray(image.resize(size[::-1], Image.Resampling.BILINEAR)).reshape(*size, channels)
 
 
 @contextmanager
-def _open(path: Path) -> Iterator[Any]:
-    pillow = import_extra("PIL.Image", "datasets")
+def _open(path: Path) -> Iterator[Image.Image]:
     try:
         # Given a path, Pillow maps the file into memory, which garbles a rotated TIFF.
-        with path.open("rb") as file, pillow.open(file) as image:
+        with path.open("rb") as file, Image.open(file) as image:
             yield image
-    except pillow.UnidentifiedImageError as error:
+    except UnidentifiedImageError as error:
         raise ValueError(f"Cannot read the image {path}: it is damaged, or no image.") from error
     except MemoryError:
         raise
@@ -56,7 +73,7 @@ def _open(path: Path) -> Iterator[Any]:
         raise ValueError(f"Cannot read the image {path}: {error}") from error
 
 
-def _is_deep(image: Any) -> bool:
+def _is_deep(image: Image.Image) -> bool:
     return image.mode.startswith(("I", "F"))
 
 
