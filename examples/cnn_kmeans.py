@@ -14,9 +14,9 @@ import keras
 import numpy as np
 from support import experiment
 from support.results import Run
-from support.shuffled_batches import ShuffledBatches
 
 from keras_sbn import KMeansAssignment, KMeansContexts, datasets, models
+from keras_sbn.runtime.shuffling import ShuffledBatches
 
 METHODS = ("bn", "sbn", "sbn-unknown", "ln", "in", "gn", "mn", "moden", "ws")
 
@@ -86,7 +86,7 @@ def train(run: Run, data: datasets.Dataset, preset: Preset) -> None:
         by_hand = keras.Model([model.input, assignment.output], model.output)
         unknown = np.full(len(data.x_test), -1, "int32")
 
-    batches = ShuffledBatches(data.x_train, data.y_train, preset.batch_size, run.seed)
+    batches = ShuffledBatches((data.x_train, data.y_train), preset.batch_size, run.seed)
     for start in range(0, preset.epochs, preset.score_every):
         end = min(start + preset.score_every, preset.epochs)
         history = model.fit(
@@ -120,7 +120,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     if min(args.contexts) < 1:
         parser.error(f"--contexts must be positive; received {args.contexts}")
     preset = PRESETS[args.preset]
-    data = datasets.load(
+    data = experiment.load(
         "cifar10",
         args.data,
         image_size=32,

@@ -20,9 +20,9 @@ from typing import Any
 import keras
 import numpy as np
 from keras import layers, ops
-from support.shuffled_batches import ShuffledBatches
 
 from keras_sbn import KMeansAssignment, KMeansContexts, convert, datasets
+from keras_sbn.runtime.shuffling import ShuffledBatches
 
 DOMAINS = ["mnist", "usps", "svhn", "mnist_m"]
 BATCH_SIZE = 64
@@ -77,7 +77,7 @@ def run(method: str, seed: int, splits: list, epochs: int) -> list[float]:
     rate = keras.optimizers.schedules.CosineDecay(1e-2, epochs * len(y) / BATCH_SIZE)
     model.compile(keras.optimizers.Adam(rate), "sparse_categorical_crossentropy")
     callbacks = [] if method.startswith(("bn", "ids")) else [KMeansContexts(x, seed=seed)]
-    batches = ShuffledBatches(x, y, BATCH_SIZE, seed)
+    batches = ShuffledBatches((x, y), BATCH_SIZE, seed)
     model.fit(batches, epochs=epochs, shuffle=False, verbose=0, callbacks=callbacks)
     return [100 * np.mean(model.predict(x, 200, verbose=0).argmax(1) == y) for x, y in held_out]
 

@@ -16,9 +16,9 @@ import keras
 import numpy as np
 from support import experiment
 from support.results import Run
-from support.shuffled_batches import ShuffledBatches
 
 from keras_sbn import datasets, models
+from keras_sbn.runtime.shuffling import ShuffledBatches
 
 METHODS = ("bn", "bn+mask", "sbn", "sbn-unknown", "ln", "in", "gn", "mn", "moden", "ws")
 
@@ -103,7 +103,7 @@ def train(run: Run, data: datasets.Dataset, preset: Preset) -> None:
         "val_accuracy", patience=preset.patience, restore_best_weights=True
     )
     history = model.fit(
-        ShuffledBatches(*rows(kept), preset.batch_size, run.seed),
+        ShuffledBatches(rows(kept), preset.batch_size, run.seed),
         shuffle=False,
         validation_data=rows(held_out),
         validation_batch_size=preset.batch_size,
@@ -130,7 +130,7 @@ def train(run: Run, data: datasets.Dataset, preset: Preset) -> None:
 def main(argv: Sequence[str] | None = None) -> None:
     args = experiment.make_parser(__doc__, METHODS).parse_args(argv)
     preset = PRESETS[args.preset]
-    data = datasets.load(
+    data = experiment.load(
         "cifar100",
         args.data,
         image_size=32,

@@ -48,6 +48,17 @@ def run_all(
     print(results.summary())
 
 
+def load(name: str, folder: Path | None, *, layout: str | None, **options: Any) -> datasets.Dataset:
+    """The named set. With `--layout`, a folder that lacks it is read as the user's own images."""
+    if folder and layout and not holds(folder, name):
+        return datasets.load_images(folder, layout=layout, **options)
+    return datasets.load(name, folder, layout=layout, **options)
+
+
+def holds(folder: Path, name: str) -> bool:
+    return (folder / name).is_dir() or (folder / f"{name}.npz").is_file()
+
+
 def settings_of(preset: Any, data: datasets.Dataset, *, contexts: bool = False) -> dict[str, Any]:
     """What runs must share to be in one table: the preset, the data and maybe its contexts."""
     fields = ("x", "y", "context") if contexts else ("x", "y")
@@ -67,7 +78,7 @@ def make_parser(
         "--data",
         type=_folder,
         metavar="PATH",
-        help="a folder of .npz files, or of images as context/class/image "
+        help="a folder of .npz files, or of your own images with --layout "
         "(default: tensorflow-datasets)",
     )
     parser.add_argument(

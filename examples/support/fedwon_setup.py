@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from keras_sbn import datasets
+from support import experiment
 
 DIGITS = ("mnist", "svhn", "usps", "synth_digits", "mnist_m")
 # The ten classes that FedBN's benchmark keeps.
@@ -76,15 +77,15 @@ def load(name: str, folder: Path | None, layout: str | None, preset: Preset) -> 
     """The data set, with its domains as contexts."""
     options: dict[str, Any] = {"image_size": preset.image_size, "channels": 3, "layout": layout}
     if name == "domainnet":
-        return datasets.load(name, folder, classes=DOMAINNET_CLASSES, **options)
+        return experiment.load(name, folder, classes=DOMAINNET_CLASSES, **options)
     if name != "digits":
         name = "office_caltech10" if name == "office" else name
-        return datasets.load(name, folder, **options)
+        return experiment.load(name, folder, **options)
     present = ["mnist", "svhn"]  # all that tensorflow-datasets has
     if folder is not None:
-        present = [n for n in DIGITS if (folder / n).is_dir() or (folder / f"{n}.npz").is_file()]
+        present = [n for n in DIGITS if experiment.holds(folder, n)]
     if not present:
-        return datasets.load(name, folder, **options)
+        return experiment.load(name, folder, **options)
     if missing := [n for n in DIGITS if n not in present]:
         print(f"Digit domains that were not found, and are left out: {', '.join(missing)}")
     spare = 2 * (preset.test_rows or 1000)  # for --validate

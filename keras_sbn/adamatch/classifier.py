@@ -7,9 +7,10 @@ import keras
 import numpy as np
 from keras import ops, tree
 
-from keras_sbn.contexts.id_input import context_layers, may_hold_ids
+from keras_sbn.contexts.id_input import Contexts, context_layers, may_hold_ids
 from keras_sbn.graph.finding import sublayers
 from keras_sbn.ops import Tensor
+from keras_sbn.statistics.labels import gives_logits
 
 
 def check_classifier(classifier: Any) -> int:
@@ -57,13 +58,10 @@ def pack(classifier: keras.Model, images: Tensor, context: Tensor) -> Any:
     """The classifier's inputs, in its own structure."""
     if isinstance(classifier, keras.Sequential):
         return images
-    flat = [
-        ops.reshape(ops.cast(context, x.dtype), (-1, *x.shape[1:]))
-        if takes_context(classifier) and may_hold_ids(x)
-        else images
-        for x in classifier.inputs
-    ]
-    return tree.pack_sequence_as(classifier.input, flat)
+    if not takes_context(classifier):
+        return tree.pack_sequence_as(classifier.input, [images])
+    (ids,) = filter(may_hold_ids, classifier.inputs)
+    return Contexts(classifier.input, ids, []).feed(images, ops.cast(context, ids.dtype))
 
 
 def to_logits(outputs: Any, is_softmax: bool) -> Tensor:
@@ -76,12 +74,10 @@ def to_logits(outputs: Any, is_softmax: bool) -> Tensor:
 
 def ends_in_softmax(classifier: keras.Model) -> bool:
     """Reads the last layer if it is a stock one, and otherwise tries the model on noise."""
-    last = getattr(classifier, "operations", classifier.layers)[-1]
-    if type(last) is keras.layers.Dense:
-        return last.activation is keras.activations.softmax
-    shape = next(
-        x.shape for x in classifier.inputs if not may_hold_ids(x) or len(classifier.inputs) == 1
-    )
+    if (is_logits := gives_logits(classifier, None)) is not None:
+        last = getattr(classifier.layers[-1], "activation", None)
+        return not is_logits and last is not keras.activations.sigmoid
+    shape = max((x.shape for x in classifier.inputs), key=lambda shape: (len(shape), shape[-1]))
     noise = np.random.default_rng(0).uniform(size=(2, *(size or 32 for size in shape[1:])))
     inputs = pack(classifier, ops.convert_to_tensor(noise, "float32"), ops.zeros((2,), "int32"))
     output = ops.convert_to_numpy(to_logits(call_aside(classifier, inputs, False), False))

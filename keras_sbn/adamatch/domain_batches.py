@@ -7,10 +7,12 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_sbn.adamatch.keras_cv_view import wrap_keras_cv
-from keras_sbn.adamatch.views import make_view
+from keras_sbn.adamatch.views import make_view, wrap_keras_cv
 from keras_sbn.arguments import check_counts
 from keras_sbn.runtime.host import to_host
+from keras_sbn.statistics.labels import check_labels
+
+_MOST_CLASSES = 10**6
 
 
 class DomainBatches(keras.utils.PyDataset):
@@ -128,12 +130,8 @@ class DomainBatches(keras.utils.PyDataset):
 
     def check_labels(self, num_classes: int) -> None:
         """Raises if a label is beyond the classifier's outputs, which compiled code lets pass."""
-        highest = max(y.max() for _, y, _ in self._labelled)
-        if highest >= num_classes:
-            raise ValueError(
-                f"The classifier has {num_classes} outputs, so labels must be from 0 to "
-                f"{num_classes - 1}. Received: a label of {highest}"
-            )
+        for _, y, _ in self._labelled:
+            check_labels(y, num_classes, argument="DomainBatches")
 
 
 def check_keys(batch: dict[str, Any]) -> None:
@@ -197,8 +195,4 @@ def _check_labels(name: str, y: Any, count: int) -> np.ndarray:
             f"`{name}` must hold one class, not one-hot, for each of the {count} rows. "
             f"Received: labels of shape {y.shape}"
         )
-    y = y.ravel()
-    bad = y if y.dtype.kind not in "buif" else y[~((y >= 0) & (y < 2**31) & (y == np.floor(y)))]
-    if len(bad):
-        raise ValueError(f"`{name}` must hold integers from 0. Received: the label {bad[0]!r}")
-    return y.astype("int32")
+    return check_labels(y, _MOST_CLASSES, argument=name).astype("int32")

@@ -17,13 +17,11 @@ from keras.saving import deserialize_keras_object, serialize_keras_object
 from keras_sbn.adamatch import classifier as classifiers
 from keras_sbn.adamatch import pseudo_labels
 from keras_sbn.adamatch.domain_batches import DomainBatches, check_keys
-from keras_sbn.adamatch.keras_cv_view import KerasCvView, wrap_keras_cv
-from keras_sbn.adamatch.views import make_view, sources_of_noise
+from keras_sbn.adamatch.views import KerasCvView, make_view, sources_of_noise, wrap_keras_cv
 from keras_sbn.adamatch.weight_average import WeightAverage, add_state
 from keras_sbn.arguments import check_counts, is_integer
 from keras_sbn.contexts.id_input import context_layers
-from keras_sbn.layers.augmentation.random_shift import RandomShift
-from keras_sbn.layers.augmentation.strong_augmentation import StrongAugmentation
+from keras_sbn.layers.augmentation.images import RandomShift, StrongAugmentation
 from keras_sbn.ops import Tensor, backend
 
 View = Callable[[Tensor], Tensor]

@@ -1,7 +1,6 @@
 """The package's layers. Each is also a name of `keras_sbn` itself."""
 
-from keras_sbn.layers.augmentation.random_shift import RandomShift
-from keras_sbn.layers.augmentation.strong_augmentation import StrongAugmentation
+from keras_sbn.layers.augmentation.images import RandomShift, StrongAugmentation
 from keras_sbn.layers.kmeans_assignment import KMeansAssignment
 from keras_sbn.layers.mixture_normalization import MixtureNormalization
 from keras_sbn.layers.mode_normalization import ModeNormalization

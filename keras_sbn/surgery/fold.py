@@ -19,7 +19,7 @@ from keras_sbn.graph.inlining import inline, origin
 from keras_sbn.graph.opening import hidden_layers
 from keras_sbn.graph.rewriter import Draft
 from keras_sbn.graph.steps import Graph, Step, is_graph, needed
-from keras_sbn.layers.augmentation.image_augmentation import ImageAugmentation
+from keras_sbn.layers.augmentation.images import ImageAugmentation
 from keras_sbn.layers.folded_batch_normalization import FoldedBatchNormalization
 from keras_sbn.layers.kmeans_assignment import KMeansAssignment
 from keras_sbn.layers.position_embedding import PositionEmbedding

@@ -130,5 +130,5 @@ def test_a_sequential_reloads_and_keeps_a_change_made_between_fits(tmp_path):
 
 @pytest.mark.one_backend
 def test_a_label_beyond_the_outputs_is_refused():
-    with pytest.raises(ValueError, match=r"from 0 to 2.*label of 3"):
+    with pytest.raises(ValueError, match=r"from 0 to 2.*Received: 3"):
         trainer(classifier()).fit(DomainBatches(XS, YS + 1, XT))

@@ -44,18 +44,6 @@ def assert_scored(rows, logits, classes=4):
         assert float(row["f1"]) == pytest.approx(100 * f1, abs=1e-3)
 
 
-def test_each_epoch_has_every_row_once_in_a_new_order(example):
-    rows = np.arange(7)
-    batches = example("support.shuffled_batches").ShuffledBatches([rows, -rows], rows, 3, 0)
-    orders = []
-    for _ in range(2):
-        taken = [batches[i] for i in range(len(batches))]
-        assert all((x == y).all() and (negated == -y).all() for (x, negated), y in taken)
-        orders.append(np.concatenate([y for _, y in taken]).tolist())
-        batches.on_epoch_end()
-    assert sorted(orders[0]) == sorted(orders[1]) == list(range(7)) and orders[0] != orders[1]
-
-
 def test_cnn_kmeans(example, tmp_path, monkeypatch, predicted):
     write_noise(tmp_path / "cifar10.npz", 4)
     flags = ["--methods", "sbn", "--contexts", "3", "--seeds", "5"]

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from examples.support.shuffled_batches import ShuffledBatches
 from keras_sbn import SupervisedBatchNormalization
+from keras_sbn.runtime.shuffling import ShuffledBatches
 from tests.layers.sbn.cases import ids, normal, state, trained
 from tests.reference import Reference
 from tests.running import BACKEND, only_on, to_numpy
@@ -31,7 +31,7 @@ def test_fit_learns_what_only_the_context_reveals(jit_compile):
     # A plain `keras.Input((1,))` carries the ids as floats.
     model = model_of(layer, (2,), jit_compile, (1,), "float32")
     # From arrays, Keras 3.16 on TensorFlow would end every epoch on the same lone row.
-    model.fit(ShuffledBatches([x, context], signal, 64, 0), epochs=30, shuffle=False, verbose=0)
+    model.fit(ShuffledBatches(([x, context], signal), 64, 0), epochs=30, shuffle=False, verbose=0)
     assert model.evaluate([x, context], signal, batch_size=193, verbose=0) < 0.05
     assert model.evaluate([x, np.full(193, -1)], signal, batch_size=193, verbose=0) < 0.2
     assert_allclose(state(layer)[2], 30 * np.bincount(context))

@@ -1,4 +1,4 @@
-"""AdaMatch's strong view. It stands in for the learned augmentation of the official code."""
+"""AdaMatch's weak and strong view of images."""
 
 from numbers import Real
 from typing import Any
@@ -6,11 +6,98 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_sbn.layers.augmentation.image_augmentation import ImageAugmentation
-from keras_sbn.layers.augmentation.operations import NUM_DRAWS, strong_view
-from keras_sbn.ops import Tensor
+from keras_sbn.arguments import check_count
+from keras_sbn.layers.augmentation.operations import NUM_DRAWS, shift, strong_view
+from keras_sbn.ops import Tensor, backend
 
 _OPERATIONS = ("geometry", "clutter", "blur", "color", "invert", "cutout")
+
+
+class ImageAugmentation(keras.Layer):
+    """Changes a batch of images in training, in float32, and passes it on at inference."""
+
+    def __init__(self, seed: int | None, data_format: str | None, **kwargs: Any) -> None:
+        super().__init__(**{"autocast": False, **kwargs})
+        if data_format not in (None, "channels_last", "channels_first"):
+            raise ValueError(
+                '`data_format` must be "channels_last", "channels_first" or None. '
+                f"Received: data_format={data_format!r}"
+            )
+        self.seed = seed
+        self.data_format = data_format or keras.config.image_data_format()
+        self.generator = keras.random.SeedGenerator(seed)
+
+    def augment(self, images: Tensor) -> Tensor:
+        """The change itself, on channels-last float32 images."""
+        raise NotImplementedError
+
+    def call(self, inputs: Tensor, training: bool | None = True) -> Tensor:
+        self.compute_output_shape(inputs.shape)
+        images = backend.place(backend.cast(inputs, "float32"))
+        if training and self.data_format == "channels_first":
+            images = ops.moveaxis(self.augment(ops.moveaxis(images, 1, 3)), 3, 1)
+        elif training:
+            images = self.augment(images)
+        return backend.cast(images, self.compute_dtype)
+
+    def compute_output_shape(self, input_shape: Any) -> tuple[int | None, ...]:
+        channels = 1 if self.data_format == "channels_first" else -1
+        if len(input_shape) != 4 or input_shape[channels] is None:
+            raise ValueError(
+                f"Layer '{self.name}' takes a batch of images, of rank 4 and with a known number "
+                f"of channels. Received: inputs.shape={tuple(input_shape)}"
+            )
+        return tuple(input_shape)
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "seed": self.seed, "data_format": self.data_format}
+
+
+@keras.saving.register_keras_serializable(package="keras_sbn")
+class RandomShift(ImageAugmentation):
+    """In training, moves each image by whole pixels and fills the gap by reflection.
+
+    Args:
+        max_shift: The largest shift along each axis, in pixels.
+        seed: Makes the draws repeatable.
+        data_format: "channels_last" or "channels_first"; by default Keras's.
+
+    Call arguments:
+        inputs: A batch of images, of rank 4.
+        training: Whether to change the images. It is True in a direct call, and False in `predict`.
+
+    Example:
+        ```python
+        import numpy as np
+
+        from keras_sbn import RandomShift
+
+        images = np.random.uniform(0, 255, (4, 16, 16, 3))
+        assert RandomShift(max_shift=2)(images).shape == images.shape
+        ```
+
+    Reference:
+        - [Berthelot et al., 2021](https://arxiv.org/abs/2106.04732), as AdaMatch's weak view
+    """
+
+    def __init__(
+        self,
+        max_shift: int = 4,
+        *,
+        seed: int | None = None,
+        data_format: str | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(seed, data_format, **kwargs)
+        self.max_shift = check_count("max_shift", max_shift)
+
+    def augment(self, images: Tensor) -> Tensor:
+        shape = (2, ops.shape(images)[0])
+        by = keras.random.randint(shape, -self.max_shift, self.max_shift + 1, seed=self.generator)
+        return shift(images, by[0], by[1])
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "max_shift": self.max_shift}
 
 
 @keras.saving.register_keras_serializable(package="keras_sbn")
