@@ -85,7 +85,6 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--seconds", type=float, default=3, help="of each measurement")
     parser.add_argument("--contexts", type=int, default=1000, help=f"at least {CLIENTS}")
     parser.add_argument("--onnx", action="store_true", help="also serve an ONNX export")
-    parser.add_argument("--earlier", metavar="SCRIPT", help="also run another serve.py, by ids")
     args = parser.parse_args(argv)
 
     model = build_model(max(args.contexts, CLIENTS))
@@ -100,19 +99,15 @@ def main(argv: list[str] | None = None) -> None:
         path, serve = f"{folder}/model", [sys.executable, "-m", "keras_sbn_serve", "serve"]
         model.save(f"{path}.keras")
         servers = {
-            "`keras-sbn serve`": ([*serve, f"{path}.keras"], names),
-            "with `--batch-size 1`": ([*serve, f"{path}.keras", "--batch-size", "1"], names),
+            "`keras-sbn serve`": [*serve, f"{path}.keras"],
+            "with `--batch-size 1`": [*serve, f"{path}.keras", "--batch-size", "1"],
         }
         if args.onnx:
             model.export(f"{path}.onnx", format="onnx", verbose=False)
-            servers["an ONNX export"] = ([*serve, f"{path}.onnx"], names)
-        if args.earlier:
-            model.network.save(f"{path}-plain.keras")
-            command = [sys.executable, args.earlier, f"{path}-plain.keras"]
-            servers["the earlier server"] = (command, model.encode(names).tolist())
-        for title, (command, contexts) in servers.items():
-            requests = zip(x.tolist(), contexts, strict=True)
-            bodies = [json.dumps({"inputs": [row], "context": c}).encode() for row, c in requests]
+            servers["an ONNX export"] = [*serve, f"{path}.onnx"]
+        requests = zip(x.tolist(), names, strict=True)
+        bodies = [json.dumps({"inputs": [row], "context": c}).encode() for row, c in requests]
+        for title, command in servers.items():
             with serving(command, Path(folder)) as port:
                 asyncio.run(measure(port, bodies, expected, args.seconds / 10))
                 one = asyncio.run(measure(port, bodies[:1], expected, args.seconds))

@@ -66,13 +66,13 @@ def create_app(
 
     async def predict(request: Request) -> Response:
         body = await _read_body(request, max_bytes)
-        rows = await convert(len(body), read_prediction, body, _query(request), model, max_rows)
+        query = request.query_params.multi_items()
+        rows = await convert(len(body), read_prediction, body, query, model, max_rows)
         outputs = await batcher.predict(rows)
         media_type = _choose_format(request, body)
         size = sum(y.nbytes for y in outputs.values())
-        return Response(
-            await convert(size, bodies.encode, outputs, media_type), 200, None, media_type
-        )
+        answer = await convert(size, bodies.encode, outputs, media_type)
+        return Response(answer, media_type=media_type)
 
     async def list_contexts(request: Request) -> Response:
         entries = model.contexts.entries if model.contexts else []
@@ -95,12 +95,9 @@ def create_app(
             if request.method == "DELETE":
                 return _json(await changes.remove(name))
             body = await _read_body(request, max_bytes)
-            inputs, labels = await convert(
-                len(body), read_change, body, _query(request), model, max_rows, is_put
-            )
-            if is_put:
-                return _json(await changes.adapt(name, inputs, labels))
-            return _json(await changes.update(name, inputs))
+            query = request.query_params.multi_items()
+            rows = await convert(len(body), read_change, body, query, model, max_rows, is_put)
+            return _json(await changes.measure(name, *rows, afresh=is_put))
 
         path = "/contexts/{name:keras_sbn_text}"
         routes.append(Route(path, change, methods=["PUT", "PATCH", "DELETE"]))
@@ -130,20 +127,10 @@ async def _refuse(request: Request, error: Any) -> Response:
 
 def _authorize(request: Request, token: str | None) -> None:
     scheme, _, given = request.headers.get("authorization", "").partition(" ")
-    if token is None or (
-        scheme.lower() == "bearer"
-        and secrets.compare_digest(given.strip().encode(), token.encode())
-    ):
-        return
-    raise HTTPException(
-        401,
-        "A change needs the header `Authorization: Bearer TOKEN`, with the server's token.",
-        {"WWW-Authenticate": "Bearer"},
-    )
-
-
-def _query(request: Request) -> list[tuple[str, str]]:
-    return request.query_params.multi_items() if request.scope["query_string"] else []
+    given = given.strip() if scheme.lower() == "bearer" else ""
+    if token and not secrets.compare_digest(given.encode(), token.encode()):
+        cause = "A change needs the header `Authorization: Bearer TOKEN`, with the server's token."
+        raise HTTPException(401, cause, {"WWW-Authenticate": "Bearer"})
 
 
 def _choose_format(request: Request, body: bytes) -> str:

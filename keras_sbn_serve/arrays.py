@@ -1,8 +1,5 @@
 """Checks a field of a request against the shape and type that the model takes."""
 
-import math
-from collections.abc import Callable
-from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -16,65 +13,43 @@ MEMBERSHIP_TOLERANCE = 0.01
 
 def read_array(field: str, value: Any, spec: Spec) -> np.ndarray:
     """`value`, which is nested lists or an array, as an array of the model's type."""
-    items, shape = (
-        (value.ravel(), value.shape) if type(value) is np.ndarray else _flat(field, value)
-    )
-    wanted = (None, *spec.shape)
-    if not len(items):
+    is_json = not isinstance(value, np.ndarray)
+    # As objects, because NumPy would take "1", true and null for numbers.
+    given = np.array(value, object) if is_json else value
+    items, shape, dtype = given.ravel(), given.shape, spec.dtype
+    types = set(map(type, items)) if is_json else set()
+    if list in types:
+        raise Refusal(f"`{field}` is ragged: its lists differ in length on axis {len(shape)}.")
+    if not items.size:
         raise Refusal(
             f"`{field}` must have shape {spec.full_shape}, and not be empty. "
             f"Received: shape {shape}"
         )
+    wanted = (None, *spec.shape)
     if len(shape) != len(wanted) or any(w and w != n for w, n in zip(wanted, shape, strict=True)):
-        received = f"shape {shape}" if shape or type(value) is np.ndarray else show(value)
+        received = show(value) if is_json and not shape else f"shape {shape}"
         raise Refusal(f"`{field}` must have shape {spec.full_shape}. Received: {received}")
 
-    def refuse(rule: str, position: Any) -> Refusal:
-        index, item = [int(i) for i in np.unravel_index(position, shape)], items[position]
-        received = item if isinstance(item, np.generic) else show(item)
+    def refuse(rule: str, position: int | np.intp) -> Refusal:
+        index = [int(i) for i in np.unravel_index(position, shape)]
+        received = show(items[position]) if is_json else items[position]
         return Refusal(f"`{field}` must hold {rule}. Received: {received} at {index}")
 
-    dtype = spec.dtype
-    noun = "booleans" if dtype.kind == "b" else "numbers"
-    if isinstance(items, list):
-        given = _to_array(items, dtype, lambda position: refuse(noun, position))
-    elif (given := items).dtype.kind not in ("b" if dtype.kind == "b" else "iuf"):
-        raise Refusal(f"`{field}` must hold {noun}. Received: dtype {given.dtype.name}")
+    noun, allowed = ("booleans", {bool}) if dtype.kind == "b" else ("numbers", {int, float})
+    if types - allowed:
+        raise refuse(noun, next(i for i, x in enumerate(items) if type(x) not in allowed))
+    numbers = np.array(items.tolist()) if is_json else items
+    if numbers.dtype == object:  # An integer has more than 64 bits.
+        numbers = np.array([float(x) if abs(x) < 1e308 else np.inf for x in items])
+    if numbers.dtype.kind not in ("b" if dtype.kind == "b" else "iuf"):
+        raise Refusal(f"`{field}` must hold {noun}. Received: dtype {numbers.dtype.name}")
     with np.errstate(all="ignore"):
-        array = given.astype(dtype)
-    fits = np.isfinite(array) if dtype.kind == "f" else array == given
+        array = numbers.astype(dtype)
+    fits = np.isfinite(array) if dtype.kind == "f" else array == numbers
     if not fits.all():
         kind = "finite" if dtype.kind == "f" else "whole"
         raise refuse(f"{kind} numbers that fit {dtype}", fits.argmin())
     return array.reshape(shape)
-
-
-def _flat(field: str, value: Any) -> tuple[list[Any], tuple[int, ...]]:
-    shape: list[int] = []
-    items = [value]
-    while items and type(items[0]) is list:
-        if set(map(type, items)) != {list} or len(set(map(len, items))) > 1:
-            raise _ragged(field, len(shape))
-        shape.append(len(items[0]))
-        items = list(chain.from_iterable(items))
-    if list in map(type, items):
-        raise _ragged(field, len(shape))
-    return items, tuple(shape)
-
-
-def _ragged(field: str, axis: int) -> Refusal:
-    return Refusal(f"`{field}` is ragged: its lists differ in length on axis {axis}.")
-
-
-def _to_array(items: list[Any], dtype: np.dtype, refuse: Callable[[int], Refusal]) -> np.ndarray:
-    # NumPy would take "1", true and null for numbers.
-    allowed = {bool} if dtype.kind == "b" else {int, float}
-    if not allowed.issuperset(map(type, items)):
-        raise refuse(next(i for i, x in enumerate(items) if type(x) not in allowed))
-    array = np.array(items)
-    if array.dtype == object:  # An integer has more than 64 bits.
-        return np.array([float(x) if abs(x) < 1e308 else math.inf for x in items])
-    return array
 
 
 def check_memberships(field: str, memberships: np.ndarray) -> None:

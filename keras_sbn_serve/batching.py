@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections import deque
 from concurrent.futures import ThreadPoolExecutor
+from itertools import accumulate, pairwise
 
 import numpy as np
 
@@ -81,13 +82,8 @@ class Batcher:
                     f"The model's output for row {np.argwhere(~finite)[0, 0]} is not finite. "
                     "Are that row's values in the range that the model was trained on?"
                 )
-            if len(requests) > 1 and len(y) != sum(counts):
-                raise ValueError("An output without one entry per row cannot be shared out.")
-        answers, start = [], 0
-        for count in counts:
-            answers.append({name: y[start : start + count] for name, y in outputs.items()})
-            start += count
-        return answers
+        spans = pairwise(accumulate(counts, initial=0))
+        return [{name: y[start:end] for name, y in outputs.items()} for start, end in spans]
 
 
 def model_failure(error: Exception, inputs: Arrays) -> Refusal:

@@ -3,7 +3,6 @@
 import io
 import json
 import math
-from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -16,10 +15,6 @@ JSON = "application/json"
 NPY = "application/x-npy"
 # Up to this many bytes, a body takes about a millisecond to read, whatever it holds.
 SMALL = 20_000
-
-_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}:'))
-_STEPS = np.zeros(256, "int8")
-_STEPS[list(b"[{]}")] = 1, 1, -1, -1
 
 
 def is_npy(body: bytes) -> bool:
@@ -40,38 +35,25 @@ def decode_npy(body: bytes) -> np.ndarray | Arrays:
     return {name: array[name] for name in array.dtype.names} if array.dtype.names else array
 
 
-def decode_json(body: bytes, specs: Iterable[Spec], max_rows: int) -> Any:
+def decode_json(body: bytes, specs: list[Spec], max_rows: int) -> Any:
     if body.startswith(b"PK"):
         raise Refusal("The body must be JSON or .npy, not an .npz file: use `np.save`.", 400)
     if len(body) > SMALL:
-        _check_nesting(body, list(specs), max_rows)
+        _check_lists(body, specs, max_rows)
     try:
         return json.loads(body)
     except (ValueError, RecursionError) as error:
         raise Refusal(f"The body is not valid JSON: {error}", 400) from None
 
 
-def _check_nesting(body: bytes, specs: list[Spec], max_rows: int) -> None:
-    """Refuses, unparsed, a body that is nested as no request to this model can be.
+def _check_lists(body: bytes, specs: list[Spec], max_rows: int) -> None:
+    """Refuses, unparsed, a body with more lists than a request to this model can have.
 
     Python spends about 80 bytes on a list that takes two in JSON, and stops all other threads
     while it parses.
     """
-    rule = "`inputs` must have shape " + " and ".join(spec.full_shape for spec in specs)
-    marks = body.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_STRUCTURE)
-    codes = np.frombuffer(marks, "uint8")
-    codes = codes[~np.logical_xor.accumulate(codes == ord('"'))]  # Brackets in a name are text.
-    steps = _STEPS[codes]
-    depth = np.cumsum(steps, dtype="int32").max(initial=0)
-    # The body, `inputs` by name, the rows, and one axis too many, for which parsing says more.
-    if depth > max(len(spec.shape) for spec in specs) + 4:
-        raise Refusal(f"{rule}. Received: a body nested {depth} deep")
-    if (keys := np.count_nonzero(codes == ord(":"))) > 100 + len(specs):
-        raise Refusal(f"{rule}, as lists. Received: objects with {keys} keys")
-
-    # Counted in the raw bytes, so that no encoding can hide lists in what looks like a name.
-    lists = marks.count(b"[") + marks.count(b"{")
-    spare = 100 + min(lists - int(np.count_nonzero(steps > 0)), max_rows * MAX_NAME_LENGTH)
+    lists = sum(map(body.count, b"[{:"))  # An object's key costs as much as a list.
+    spare = 100 + max_rows * MAX_NAME_LENGTH  # A name may hold brackets too.
     per_row, per_byte = 0.0, 0.0
     for spec in specs:
         sizes = [n or 1 for n in spec.shape]
@@ -79,6 +61,7 @@ def _check_nesting(body: bytes, specs: list[Spec], max_rows: int) -> None:
         per_row += math.inf if None in spec.shape[:-1] else in_row
         # A list takes two brackets, and a value a digit and a comma.
         per_byte = max(per_byte, in_row / (2 * in_row + 2 * math.prod(sizes)))
+    rule = "`inputs` must have shape " + " and ".join(spec.full_shape for spec in specs)
     if lists > spare + per_byte * len(body):
         raise Refusal(f"{rule}. Received: {lists} lists, and too few values to fill them")
     if lists > spare + per_row * max_rows:

@@ -3,8 +3,8 @@
 import asyncio
 import logging
 import re
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
@@ -47,24 +47,21 @@ class Changes:
         self._thread.shutdown()
         self._state.close()
 
-    async def adapt(self, text: str, inputs: Arrays, labels: np.ndarray | None) -> Report:
-        return await self._queue(self._measure, text, inputs, self._model.adapt, y=labels)
-
-    async def update(self, text: str, inputs: Arrays) -> Report:
-        return await self._queue(self._measure, text, inputs, self._model.update)
+    async def measure(
+        self, text: str, inputs: Arrays, labels: np.ndarray | None, afresh: bool
+    ) -> Report:
+        method = partial(self._model.adapt, y=labels) if afresh else self._model.update
+        return await asyncio.wrap_future(self._thread.submit(self._measure, text, inputs, method))
 
     async def remove(self, text: str) -> Report:
-        return await self._queue(self._remove, text)
+        return await asyncio.wrap_future(self._thread.submit(self._remove, text))
 
-    async def _queue(self, job: Callable[..., Report], *args: Any, **kwargs: Any) -> Report:
-        return await asyncio.wrap_future(self._thread.submit(job, *args, **kwargs))
-
-    def _measure(self, text: str, inputs: Arrays, method: Any, **options: Any) -> Report:
+    def _measure(self, text: str, inputs: Arrays, method: Any) -> Report:
         known = self._find(text)
         name = self._new_name(text) if known is None else known
         before = {} if known is None else self._model.get_context(name)
         try:
-            report = method(self._served.pack_data(inputs), name, **options).to_dict()
+            report = method(self._served.pack_data(inputs), name).to_dict()
         except Exception as error:
             # A backend's own errors are long, and show the server's paths.
             if isinstance(error, ValueError | TypeError) and "\n" not in str(error):

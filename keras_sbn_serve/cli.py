@@ -81,8 +81,7 @@ def _serve(args: argparse.Namespace) -> None:
     if not 0 <= args.port < 2**16:
         raise ValueError(f"--port must be from 0 to 65535. Received: {args.port}")
     token = _read_token(args.host) if args.state else None
-    needed = ["starlette", "uvicorn"] + ["filelock"] * bool(args.state)
-    if missing := [package for package in needed if not find_spec(package)]:
+    if missing := [name for name in ("starlette", "uvicorn", "filelock") if not find_spec(name)]:
         raise ImportError(f"Serving needs the `serve` extra: pip install {' '.join(missing)}")
     import uvicorn
 
@@ -104,9 +103,7 @@ def _serve(args: argparse.Namespace) -> None:
     app = create_app(batcher, args.max_bytes, args.max_rows, changes, token)
     # Each full collection would otherwise walk the backend's objects, and stall every request.
     gc.freeze()
-    # Only the access log reads the client's address from a proxy's headers.
-    logged = args.access_log
-    uvicorn.run(app, host=args.host, port=args.port, access_log=logged, proxy_headers=logged)
+    uvicorn.run(app, host=args.host, port=args.port, access_log=args.access_log)
 
 
 def _read_token(host: str) -> str | None:

@@ -1,7 +1,5 @@
 """Opens a model file with the runtime that it needs, and imports no other."""
 
-from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 
 from keras_sbn_serve.models import Model
@@ -11,14 +9,13 @@ from keras_sbn_serve.onnx_file import load_onnx
 def load(path: Path, batch_size: int = 1, context_input: str | None = None) -> Model:
     if path.suffix not in (".keras", ".onnx") or not path.is_file():
         raise ValueError(f"The model must be an existing .keras or .onnx file. Received: {path}")
-    if path.suffix == ".keras":
-        from keras_sbn_serve.keras_file import KerasModel
-
-        loader: Callable[[], Model] = partial(KerasModel, path, batch_size)
-    else:
-        loader = partial(load_onnx, path, batch_size, context_input)
     try:
-        model = loader()
+        if path.suffix == ".onnx":
+            model = load_onnx(path, batch_size, context_input)
+        else:
+            from keras_sbn_serve.keras_file import KerasModel
+
+            model = KerasModel(path, batch_size)
     except ImportError:
         raise
     except Exception as error:  # Each runtime has exceptions of its own.

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from keras_sbn_serve.contexts import Context, Contexts
+from keras_sbn_serve.refusal import Refusal
 
 Arrays = dict[str, np.ndarray]
 
@@ -41,6 +42,8 @@ class Model:
             size = next((n for n in self.batch_sizes if n >= rows - start), most)
             index = np.minimum(np.arange(start, start + size), rows - 1)
             parts.append(self.run({name: x[index] for name, x in inputs.items()}))
+            if odd := [y.shape for y in parts[-1].values() if y.shape[:1] != (size,)]:
+                raise Refusal(f"An output must have one entry per row, {size}. It has {odd[0]}.")
         return {name: np.concatenate([part[name] for part in parts])[:rows] for name in parts[0]}
 
 

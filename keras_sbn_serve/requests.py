@@ -59,14 +59,12 @@ def _read(
     """The inputs, the one other field that the route takes, and that field's values in the URL."""
     specs = model.data_inputs
     # A misspelt field would otherwise pass as one left out.
-    stray = [key for key, _ in query if key != option]
-    # A prediction in JSON has always been free to carry other keys, such as a proxy's.
-    if stray and (bodies.is_npy(body) or option != "context"):
+    if stray := [key for key, _ in query if key != option]:
         raise Refusal(f"The query may hold only `{option}`. Received: {show(stray[0])}")
     if bodies.is_npy(body):
         request = {"inputs": bodies.decode_npy(body)}
     else:
-        request = bodies.decode_json(body, specs.values(), max_rows)
+        request = bodies.decode_json(body, list(specs.values()), max_rows)
     if not isinstance(request, dict):
         raise Refusal(f"The body must be an object with `inputs`. Received: {show(request)}")
     if stray := sorted(request.keys() - {"inputs", option}):

@@ -17,7 +17,6 @@ import json
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from filelock import FileLock, Timeout
@@ -67,9 +66,7 @@ class StateFolder:
         with np.load(io.BytesIO(data), allow_pickle=False) as file:
             header = json.loads(file["header"].tobytes())
             if header["format"] != FORMAT:
-                raise ValueError(
-                    f"its format is {header['format']!r}, and this version reads only {FORMAT}."
-                )
+                raise ValueError(f"its format is {header['format']!r}: it needs a newer keras-sbn.")
             state = {key.removeprefix("state/"): file[key] for key in file if key != "header"}
         if header["model"] != self._model:
             raise ValueError(
@@ -83,7 +80,7 @@ class StateFolder:
     def write(self, name: Name, state: Arrays) -> None:
         """Returns once the state is on the disk. If it raises, the earlier state still is."""
         header = json.dumps({"format": FORMAT, "model": self._model, "name": name})
-        entries: dict[str, Any] = {f"state/{key}": value for key, value in state.items()}
+        entries = {f"state/{key}": value for key, value in state.items()}
         np.savez(stream := io.BytesIO(), header=np.frombuffer(header.encode(), "uint8"), **entries)
         with zipfile.ZipFile(stream, "a") as archive:
             archive.comment = bytes(_DIGEST)

@@ -31,7 +31,7 @@ def write(folder):
     # The answers come from the same calls on the model itself, and not from the files.
     changes = Changes(Batcher(KerasModel(path, 1)), path, folder / "state", 10)
     for name, x in [(2, ROWS[:24] + 1), (7, ROWS * 2), ("../Zoë", ROWS[:28] - 1)]:
-        asyncio.run(changes.adapt(str(name), {"x": x}, None))
+        asyncio.run(changes.measure(str(name), {"x": x}, None, afresh=True))
         model.adapt(x, name)
     asyncio.run(changes.remove("1"))
     model.remove(1)

@@ -5,6 +5,7 @@ import json
 import threading
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
+from itertools import product
 
 import keras
 import numpy as np
@@ -66,6 +67,7 @@ def test_a_bad_npy_body_is_named(start):
         ("", npy(np.zeros(1, [("y", "f4", 2)])), 422, "keys ['x']. Received: keys ['y']"),
         ("", npy(np.zeros((7, 2))), 413, "at most 6 rows"),
         ("contxt=1", npy(X), 422, 'Received: "contxt"'),
+        ("Context=1", b'{"inputs": [[1, 2]]}', 422, 'Received: "Context"'),
         ("context=3", npy(X), 422, "from 0 to 2"),
         ("context=nan", npy(X), 422, "from 0 to 2"),
         ("context=0&context=1", npy(X), 422, "one entry per row"),
@@ -76,16 +78,15 @@ def test_a_bad_npy_body_is_named(start):
 
 
 SHAPES = [(), (8,), (24, 8), (224, 224, 3), (None, None, 3), (5, 1, 1)]
+UNITS = [b"[" * 400 + b"]" * 400, b"[]", b"{}", b'{"a":0}', b"[0," * 20 + b"0" + b"]" * 20]
 
 
-@pytest.mark.parametrize("shape", SHAPES[:-1], ids=str)
+# The last units have no more lists per byte than a valid request with free sizes may have.
 @pytest.mark.parametrize(
-    "unit",
-    [b"[" * 400 + b"]" * 400, b"[0," * 20 + b"0" + b"]" * 20, b"[]", b"{}", b'{"a":0}'],
-    ids=len,
+    ("shape", "unit"), [*product(SHAPES[:4], UNITS), *product(SHAPES[4:5], UNITS[:3])], ids=len
 )
 def test_a_body_of_little_but_lists_is_refused_before_it_is_parsed(shape, unit):
-    body = b'{"inputs": [' + b",".join([unit] * (2**20 // (len(unit) + 1))) + b"]}"
+    body = b'{"inputs": [' + b",".join([unit] * (2**23 // (len(unit) + 1))) + b"]}"
     tracemalloc.start()
     try:
         with pytest.raises(Refusal, match="`inputs` must have shape"):
@@ -93,7 +94,7 @@ def test_a_body_of_little_but_lists_is_refused_before_it_is_parsed(shape, unit):
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
-    assert peak < 12 * len(body)  # Parsed, it takes from 20 to 45 times its size.
+    assert peak < len(body)  # Parsed, it takes from 20 to 45 times its size.
 
 
 @pytest.mark.parametrize("shape", SHAPES, ids=str)

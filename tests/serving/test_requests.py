@@ -1,8 +1,7 @@
-"""The released flags and routes, through examples/serve.py: a process, and an HTTP client."""
+"""Predictions and refusals, between a server process and an HTTP client."""
 
 import json
 import socket
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import keras
@@ -11,18 +10,15 @@ import pytest
 
 from keras_sbn import SupervisedBatchNormalization
 from tests.serving.cases import EXPORTERS
-from tests.serving.servers import ROOT, serving
+from tests.serving.servers import command, serving
 
-SCRIPT = ROOT / "examples" / "serve.py"
 NAMES = ["north", "south", "west"]
 LIMITS = ["--max-bytes", "20000", "--max-rows", "50", "--batch-size", "2"]
 ROW = [[1, 2], [3, 4]]
 
 
 def serving_script(path, *paths):
-    return serving(
-        [sys.executable, SCRIPT, path, "--contexts", *NAMES, *LIMITS], path.parent, *paths
-    )
+    return serving([*command(), "serve", path, "--contexts", *NAMES, *LIMITS], path.parent, *paths)
 
 
 @pytest.fixture(scope="module")
