@@ -19,9 +19,9 @@ import keras
 import numpy as np
 
 from keras_sbn import datasets, models
-from keras_sbn.evaluation.advice import choose_for_new_contexts
+from keras_sbn.evaluation.advice import choose
 from keras_sbn.evaluation.outcomes import Outcomes, decimals
-from keras_sbn.evaluation.report import Report
+from keras_sbn.evaluation.report import ComparisonReport
 from keras_sbn.evaluation.scorer import Trial
 from keras_sbn.evaluation.study import Study
 from keras_sbn.runtime.files import replacing
@@ -119,11 +119,11 @@ def make_study(case: Case, seeds: int) -> Study:
 def trial(study: Study, seed: int, path: Path) -> Trial:
     """One seed's predictions, from `path` if they are there already."""
     if not path.exists():
-        rows, predictions, steps = study.run(seed)
+        rows, predictions = study.run(seed)
         with replacing(path) as temporary:
-            np.savez(temporary, allow_pickle=False, rows=rows, steps=steps, **predictions)
+            np.savez(temporary, allow_pickle=False, rows=rows, **predictions)
     with np.load(path) as saved:
-        return Trial(saved["rows"], {m: saved[m] for m in study.methods}, int(saved["steps"]))
+        return Trial(saved["rows"], {m: saved[m] for m in study.methods})
 
 
 def gain_from_advice(outcomes: Outcomes) -> float:
@@ -132,12 +132,12 @@ def gain_from_advice(outcomes: Outcomes) -> float:
     for k in range(len(outcomes.names)):
         hidden = np.arange(len(outcomes.names)) == k
         others = {m: np.where(hidden, np.nan, scores) for m, scores in outcomes.scores.items()}
-        choice = choose_for_new_contexts(dataclasses.replace(outcomes, scores=others))
+        choice = choose(dataclasses.replace(outcomes, scores=others))
         gains.append(outcomes.differences(choice, "bn")[k])
     return float(np.mean(gains))
 
 
-def table(reports: dict[str, Report], advised: dict[str, float]) -> str:
+def table(reports: dict[str, ComparisonReport], advised: dict[str, float]) -> str:
     """Markdown: BN's score, then each method's gain, its noise and the share of contexts harmed."""
     methods = [row["method"] for row in next(iter(reports.values())).rows]
     head = ["Data", *(f"`{m}`" for m in methods), "Advice", "Its gain"]

@@ -13,7 +13,7 @@ from keras_sbn.graph.inputs import input_specs
 from keras_sbn.graph.steps import is_graph
 from keras_sbn.layers.sbn.layer import SupervisedBatchNormalization
 from keras_sbn.optimizers.copying import copy_optimizer
-from keras_sbn.runtime.host import assign
+from keras_sbn.runtime.host import to_host
 from keras_sbn.surgery.convert import convert
 
 
@@ -68,17 +68,6 @@ def plain_copy(model: keras.Model, reinitialize: bool) -> keras.Model:
     return copy
 
 
-def sbn_copy(
-    plain: keras.Model, sizes: np.ndarray, reinitialize: bool, **layer_args: Any
-) -> keras.Model:
-    """`plain`, converted for contexts with `sizes` training rows."""
-    copy = convert(plain, len(sizes), priors=sizes.clip(min=1), **layer_args)
-    for layer in find_layers(copy, SupervisedBatchNormalization):
-        if reinitialize and layer.trainable:  # Its statistics are not yet any context's.
-            assign(layer.samples_seen, np.zeros(len(sizes)))
-    return copy
-
-
 def compile_like(model: keras.Model, copy: keras.Model) -> None:
     """Gives `copy` the loss and the metrics of `model`, and an optimizer with the same recipe."""
     originals = _weights_by_name(model)
@@ -113,7 +102,7 @@ def _weights_by_name(model: keras.Model) -> dict[tuple[Any, ...], keras.Variable
     return found
 
 
-def rows_seen(copy: keras.Model) -> float:
-    """How many rows the statistics of all SBN layers have taken in."""
-    layers = find_layers(copy, SupervisedBatchNormalization)
-    return float(sum(layer.samples_seen.numpy().sum() for layer in layers))
+def diverged(model: keras.Model) -> bool:
+    """Whether training left NaN or inf in a weight. There is nothing to measure then."""
+    floats = (w for w in model.weights if keras.backend.is_float_dtype(w.dtype))
+    return not all(np.isfinite(to_host(weight)).all() for weight in floats)

@@ -4,13 +4,13 @@ from collections.abc import Sequence
 
 import keras
 import numpy as np
+from sklearn.metrics import mutual_info_score
 
 from keras_sbn.evaluation.outcomes import ACCURACY, Outcomes, known_mean
 from keras_sbn.evaluation.scorer import Scorer, Trial
 from keras_sbn.evaluation.splitter import Plan, Split, unseen
-from keras_sbn.evaluation.task import Task
-from keras_sbn.evaluation.training import Setup
-from keras_sbn.graph.finding import find_layers
+from keras_sbn.evaluation.study_data import StudyData
+from keras_sbn.evaluation.titles import printable
 
 # Shares of the label's entropy. The four digit domains reach 1%, CIFAR-100's superclasses 63%.
 _UNEVEN, _LEAK = 0.05, 0.3
@@ -21,13 +21,13 @@ _FEWEST_CONTEXTS = 8
 _SORTED = 0.4
 
 
-def about_data(task: Task, new_contexts: bool) -> list[str]:
+def about_data(data: StudyData, new_contexts: bool) -> list[str]:
     """What can be said before any training."""
-    found = _about_classes(task, new_contexts) if task.is_classification else _about_values(task)
-    sizes = task.counts().sum(axis=1)
+    found = _about_classes(data, new_contexts) if data.is_classification else _about_values(data)
+    sizes = data.counts().sum(axis=1)
     rare = [
         f"{name} ({size:.0f})"
-        for name, size in zip(task.names, sizes, strict=True)
+        for name, size in zip(data.names, sizes, strict=True)
         if size < max(_FEWEST_ROWS, 0.1 * sizes.mean())
     ]
     if rare:
@@ -39,8 +39,8 @@ def about_data(task: Task, new_contexts: bool) -> list[str]:
     return found
 
 
-def _about_classes(task: Task, new_contexts: bool) -> list[str]:
-    share = label_share(task.counts())
+def _about_classes(data: StudyData, new_contexts: bool) -> list[str]:
+    share = label_share(data.counts())
     if share < _UNEVEN:
         return []
     if share >= _LEAK and not new_contexts:
@@ -60,11 +60,11 @@ def _about_classes(task: Task, new_contexts: bool) -> list[str]:
     ]
 
 
-def _about_values(task: Task) -> list[str]:
-    values = task.targets.reshape(len(task.y), -1)
-    sizes = np.bincount(task.contexts)
-    means = np.stack([np.bincount(task.contexts, column) / sizes for column in values.T], axis=1)
-    total, within = values.var(axis=0).sum(), (values - means[task.contexts]).var(axis=0).sum()
+def _about_values(data: StudyData) -> list[str]:
+    values = data.targets.reshape(len(data.y), -1)
+    sizes = np.bincount(data.contexts)
+    means = np.stack([np.bincount(data.contexts, column) / sizes for column in values.T], axis=1)
+    total, within = values.var(axis=0).sum(), (values - means[data.contexts]).var(axis=0).sum()
     # Each context's mean uses up one degree of freedom.
     within *= (len(values) - 1) / max(1, len(values) - len(sizes))
     if within >= (1 - _LEAK) * total:
@@ -75,20 +75,20 @@ def _about_values(task: Task) -> list[str]:
     ]
 
 
-def about_splits(task: Task, plan: Plan) -> list[str]:
+def about_splits(data: StudyData, plan: Plan) -> list[str]:
     """What the user's `cv` holds out. Every seed has the same splits."""
     splits, found = plan.splits[0], []
     if not plan.new_contexts:
-        ids = np.unique(np.concatenate([task.contexts[s.test][unseen(task, s)] for s in splits]))
+        ids = np.unique(np.concatenate([data.contexts[s.test][unseen(data, s)] for s in splits]))
         if len(ids):
             found.append(
                 "`cv` holds out some contexts whole and others in part. These are scored without "
-                f"training or adapting on them: {_listed([task.names[k] for k in ids])}. Use "
+                f"training or adapting on them: {_listed([data.names[k] for k in ids])}. Use "
                 "`GroupKFold` to ask about new contexts, or shuffle to ask about known ones."
             )
         return found
-    first = task.counts(np.concatenate([split.adapt for split in splits]))
-    second = task.counts(np.concatenate([split.test for split in splits]))
+    first = data.counts(np.concatenate([split.adapt for split in splits]))
+    second = data.counts(np.concatenate([split.test for split in splits]))
     held_out = second.any(axis=1)
     if held_out.sum() < _FEWEST_CONTEXTS:
         found.append(
@@ -127,27 +127,6 @@ def about_model(model: keras.Model, reinitialize: bool) -> list[str]:
     return found
 
 
-def about_training(setup: Setup, steps: int, new_contexts: bool) -> list[str]:
-    """Whether moving statistics had time to settle. A `ContextModel`'s need none."""
-    layers = find_layers(setup.model, keras.layers.BatchNormalization)
-    momenta = [layer.momentum for layer in layers if layer.trainable]
-    if not momenta or not setup.reinitialize or setup.recalibrates:
-        return []
-    sizes, batch_size = setup.task.counts().sum(axis=1), setup.fit_args.get("batch_size") or 32
-    # A context's statistics move only in the batches that hold it.
-    share = 1 if new_contexts else 1 - (1 - sizes.min() / sizes.sum()) ** batch_size
-    initial = max(momenta) ** (steps * share)
-    if initial < 0.05:
-        return []
-    whose = "bn" if new_contexts else f"context {setup.task.names[sizes.argmin()]}"
-    effect = "favours the methods that adapt" if new_contexts else "blurs the comparison"
-    return [
-        f"After {steps} steps at momentum={max(momenta):g}, the moving statistics of {whose} still "
-        f"hold {initial:.0%} of their initial values, which {effect}. Train for longer, lower the "
-        "momentum or pass a `Recalibrate` callback."
-    ]
-
-
 def about_scores(outcomes: Outcomes, trials: Sequence[Trial], failure: str) -> list[str]:
     """What could not be scored. `failure` is the scorer's last complaint."""
     found = []
@@ -174,19 +153,19 @@ def about_guessing(
     outcomes: Outcomes, choice: str, scorer: Scorer, splits: Sequence[Split]
 ) -> list[str]:
     """Whether the chosen method beats a constant. If not, a gain may only be a step towards it."""
-    task, failure, guesses = scorer.task, scorer.failure, []
+    data, failure, guesses = scorer.data, scorer.failure, []
     for split in splits:
-        if task.is_classification:
-            guess = np.log(task.counts(split.train).sum(axis=0) + 1)
+        if data.is_classification:
+            guess = np.log(data.counts(split.train).sum(axis=0) + 1)
         else:
-            guess = task.targets[split.train].mean(axis=0)
+            guess = data.targets[split.train].mean(axis=0)
         guesses.append(np.broadcast_to(guess, (len(split.test), *guess.shape)))
     rows = np.concatenate([split.test for split in splits])
     constant, scorer.failure = scorer.by_context(rows, np.concatenate(guesses)), failure
     lead = float(known_mean(outcomes.by_context(choice) - constant))
     if not lead <= 0:  # NaN too: some scores are undefined for a constant.
         return []
-    answer = "commonest class" if task.is_classification else "mean target"
+    answer = "commonest class" if data.is_classification else "mean target"
     return [
         f"Always answering with the training rows' {answer} scores {outcomes.amount(lead)} higher "
         f"than {choice} on the held-out contexts. The model itself is of no use on new contexts, "
@@ -196,17 +175,13 @@ def about_guessing(
 
 def label_share(counts: np.ndarray) -> float:
     """The mutual information of context and class, over the class's entropy."""
-    classes = _entropy(counts.sum(axis=0))
-    information = classes + _entropy(counts.sum(axis=1)) - _entropy(counts)
+    information = mutual_info_score(None, None, contingency=counts)
+    classes = mutual_info_score(None, None, contingency=np.diag(counts.sum(axis=0)))
     # Unrelated contexts and classes show about this much by chance (Miller and Madow).
     freedom = (counts.any(axis=1).sum() - 1) * (counts.any(axis=0).sum() - 1)
     return max(0.0, information - freedom / (2 * counts.sum())) / classes if classes > 0 else 0.0
 
 
-def _entropy(counts: np.ndarray) -> float:
-    shares = counts[counts > 0] / counts.sum()
-    return float(-(shares * np.log(shares)).sum())
-
-
 def _listed(names: list[str]) -> str:
-    return ", ".join(names[:8]) + (f" and {len(names) - 8} more" if len(names) > 8 else "")
+    shown = ", ".join(map(printable, names[:8]))
+    return shown + (f" and {len(names) - 8} more" if len(names) > 8 else "")

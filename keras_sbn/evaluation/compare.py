@@ -9,7 +9,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_sbn.evaluation.report import Report
+from keras_sbn.evaluation.report import ComparisonReport
 from keras_sbn.evaluation.study import Study
 
 
@@ -26,7 +26,7 @@ def compare(
     cv: Any = None,
     scoring: Any = None,
     **fit_args: Any,
-) -> Report:
+) -> ComparisonReport:
     """Trains copies of a model with and without contexts, and scores them on held-out data.
 
     Where `cv` holds out whole contexts, the report says how the model will do on a new one. Each

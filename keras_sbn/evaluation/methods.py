@@ -1,6 +1,7 @@
 """The methods that `compare` tries: how each is trained, how it predicts, and how to use it."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import keras
@@ -10,7 +11,7 @@ from keras_sbn.adaptation.model import ContextModel
 from keras_sbn.contexts.id_input import find_contexts
 from keras_sbn.evaluation import candidates, recipes
 from keras_sbn.evaluation.training import Run, Setup
-from keras_sbn.runtime.host import to_host
+from keras_sbn.surgery.convert import convert
 
 
 class Method(NamedTuple):
@@ -21,32 +22,32 @@ class Method(NamedTuple):
     predict: Callable[[Run, keras.Model], np.ndarray]
     # What to do if it is chosen, in words and in code.
     advice: str = ""
-    code: Callable[[Setup], str] = lambda setup: ""
+    recipe: str = ""
     # Why it does not exist for a model, or "" if it does.
     obstacle: Callable[[Setup], str] = lambda setup: ""
 
 
 def _train_plain(run: Run) -> keras.Model:
     model = run.plain_copy()
-    run.fit(model, run.task.inputs, run.setup.has_bn)
+    run.fit(model, run.data.inputs)
     return model
 
 
 def _predict_plain(run: Run, model: keras.Model) -> np.ndarray:
-    return run.predict(model, run.task.inputs(run.split.test))
+    return run.predict(model, run.data.inputs(run.split.test))
 
 
 def _predict_with_prior(run: Run, model: keras.Model) -> np.ndarray:
     """Corrects by each context's class frequencies, or by its mean error in a regression."""
-    task, rows = run.task, run.split.train
-    if task.is_classification:
-        shifts = log_prior_ratios(task.counts(rows))
+    data, rows = run.data, run.split.train
+    if data.is_classification:
+        shifts = log_prior_ratios(data.counts(rows))
     else:
-        shifts = np.zeros((len(task.names), *task.targets.shape[1:]))
-        errors = task.targets[rows] - run.predict(model, task.inputs(rows))
-        np.add.at(shifts, task.contexts[rows], errors)
-        shifts = (shifts.T / (task.counts(rows).sum(axis=1) + 1)).T
-    return _predict_plain(run, model) + shifts[task.contexts[run.split.test]]
+        shifts = np.zeros((len(data.names), *data.targets.shape[1:]))
+        errors = data.targets[rows] - run.predict(model, data.inputs(rows))
+        np.add.at(shifts, data.contexts[rows], errors)
+        shifts = (shifts.T / (data.counts(rows).sum(axis=1) + 1)).T
+    return _predict_plain(run, model) + shifts[data.contexts[run.split.test]]
 
 
 def log_prior_ratios(counts: np.ndarray) -> np.ndarray:
@@ -56,14 +57,14 @@ def log_prior_ratios(counts: np.ndarray) -> np.ndarray:
 
 
 def _train_sbn(run: Run, **layer_args: Any) -> keras.Model:
-    task, setup = run.task, run.setup
-    sizes = task.counts(run.split.train).sum(axis=1)
-    model = candidates.sbn_copy(
-        run.plain_copy(), sizes, setup.reinitialize, replace=setup.norm, **layer_args
+    data = run.data
+    sizes = data.counts(run.split.train).sum(axis=1).clip(min=1)
+    model = convert(
+        run.plain_copy(), len(sizes), priors=sizes, replace=run.setup.norm, **layer_args
     )
-    seen, feed = candidates.rows_seen(model), find_contexts(model).feed
-    run.fit(model, lambda rows: feed(task.inputs(rows), task.contexts[rows]), True)
-    if candidates.rows_seen(model) == seen and not _diverged(model):
+    feed = find_contexts(model).feed
+    moved = run.fit(model, lambda rows: feed(data.inputs(rows), data.contexts[rows]))
+    if not moved and not candidates.diverged(model):
         raise ValueError(
             "Training moved no BN statistics of `model`, so SBN would equal BN. Its BN layers are "
             "probably inside a model that is called with `training=False`."
@@ -71,32 +72,24 @@ def _train_sbn(run: Run, **layer_args: Any) -> keras.Model:
     return model
 
 
-def _train_affine(run: Run) -> keras.Model:
-    return _train_sbn(run, per_context_affine=True)
-
-
 def _predict_with_ids(run: Run, model: keras.Model, known: bool = True) -> np.ndarray:
-    ids = run.task.contexts[run.split.test]
+    ids = run.data.contexts[run.split.test]
     ids = ids if known else np.full_like(ids, -1)
-    return run.predict(model, find_contexts(model).feed(run.task.inputs(run.split.test), ids))
-
-
-def _predict_without_ids(run: Run, model: keras.Model) -> np.ndarray:
-    return _predict_with_ids(run, model, known=False)
+    return run.predict(model, find_contexts(model).feed(run.data.inputs(run.split.test), ids))
 
 
 def _train_zscore(run: Run) -> keras.Model:
     model, zscore = run.plain_copy(), run.setup.zscore
-    run.fit(model, lambda rows: zscore.training_rows(run.task, run.split, rows), run.setup.has_bn)
+    run.fit(model, partial(zscore.apply, run.data, run.split))
     return model
 
 
 def _predict_zscore(run: Run, model: keras.Model) -> np.ndarray:
-    return run.predict(model, run.setup.zscore.test_rows(run.task, run.split))
+    return run.predict(model, run.setup.zscore.apply(run.data, run.split, run.split.test))
 
 
 def _context_model(run: Run, network: keras.Model) -> keras.Model:
-    names = np.unique(run.task.contexts[run.split.train])
+    names = np.unique(run.data.contexts[run.split.train])
     return ContextModel(network, contexts=names, replace=run.setup.norm)
 
 
@@ -107,30 +100,24 @@ def _train_by_context(run: Run) -> keras.Model:
 
 
 def _predict_unknown(run: Run, model: keras.Model) -> np.ndarray:
-    return run.predict(model, run.task.inputs(run.split.test), context=None)
+    return run.predict(model, run.data.inputs(run.split.test), context=None)
 
 
 def _predict_adapted(run: Run, model: keras.Model) -> np.ndarray:
-    task, split = run.task, run.split
-    if _diverged(model):
+    data, split = run.data, run.split
+    if candidates.diverged(model):
         return np.nan * _predict_unknown(run, model)
-    model.adapt(task.inputs(split.adapt), task.contexts[split.adapt])
-    return run.predict(model, task.inputs(split.test), context=task.contexts[split.test])
+    model.adapt(data.inputs(split.adapt), data.contexts[split.adapt])
+    return run.predict(model, data.inputs(split.test), context=data.contexts[split.test])
 
 
 def _predict_bn_adapted(run: Run, trained: keras.Model) -> np.ndarray:
-    if _diverged(trained):
+    if candidates.diverged(trained):
         return np.nan * _predict_plain(run, trained)
-    model, task, rows = _context_model(run, trained), run.task, run.split.train
+    model, data, rows = _context_model(run, trained), run.data, run.split.train
     candidates.compile_like(run.setup.model, model)
-    model.set_reference(task.inputs(rows), task.y[rows], task.contexts[rows])
+    model.set_reference(data.inputs(rows), data.y[rows], data.contexts[rows])
     return _predict_adapted(run, model)
-
-
-def _diverged(model: keras.Model) -> bool:
-    """Whether training left NaN or inf in a weight. There is nothing to measure then."""
-    floats = (w for w in model.weights if keras.backend.is_float_dtype(w.dtype))
-    return not all(np.isfinite(to_host(weight)).all() for weight in floats)
 
 
 def _without_bn(setup: Setup) -> str:
@@ -144,32 +131,38 @@ def _without_measurements(setup: Setup) -> str:
 
 # For rows of the contexts that the models were trained on.
 KNOWN_CONTEXTS = (
-    Method("bn", _train_plain, _predict_plain),
-    Method("bn+prior", _train_plain, _predict_with_prior),
-    Method("sbn", _train_sbn, _predict_with_ids),
-    Method("sbn-affine", _train_affine, _predict_with_ids),
-    Method("sbn-unknown", _train_sbn, _predict_without_ids),
-)
+    Method("bn", _train_plain, _predict_plain, "Keep BN"),
+    Method(
+        "bn+prior", _train_plain, _predict_with_prior,
+        "Keep BN, and correct its predictions by the context's label frequencies or mean error",
+    ),
+    Method("sbn", _train_sbn, _predict_with_ids, "Use SBN", recipes.SBN),
+    Method(
+        "sbn-affine", partial(_train_sbn, per_context_affine=True), _predict_with_ids,
+        "Use SBN with per_context_affine", recipes.SBN_AFFINE,
+    ),
+    Method("sbn-unknown", _train_sbn, partial(_predict_with_ids, known=False)),
+)  # fmt: skip
 
 # For contexts that they never saw, from the simplest method to the most involved.
 NEW_CONTEXTS = (
-    Method("bn", _train_plain, _predict_plain, "Keep your model as it is", recipes.plain),
+    Method("bn", _train_plain, _predict_plain, "Keep your model as it is", recipes.PLAIN),
     Method(
         "bn+zscore", _train_zscore, _predict_zscore,
-        "Keep your model, and standardize each context's inputs", recipes.zscore,
+        "Keep your model, and standardize each context's inputs", recipes.ZSCORE,
         _without_measurements,
     ),
     Method(
         "bn+adapt", _train_plain, _predict_bn_adapted,
-        "Train your model as it is, then adapt it to each new context", recipes.adapted,
+        "Train your model as it is, then adapt it to each new context", recipes.ADAPTED,
         _without_bn,
     ),
     Method(
         "sbn-unknown", _train_by_context, _predict_unknown,
-        "Train a ContextModel, and use it without adapting", recipes.by_context,
+        "Train a ContextModel, and use it without adapting", recipes.BY_CONTEXT,
     ),
     Method(
         "sbn+adapt", _train_by_context, _predict_adapted,
-        "Train a ContextModel, then adapt it to each new context", recipes.by_context_adapted,
+        "Train a ContextModel, then adapt it to each new context", recipes.BY_CONTEXT_ADAPTED,
     ),
 )  # fmt: skip

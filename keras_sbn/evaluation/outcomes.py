@@ -38,10 +38,6 @@ class Outcomes:
     score_name: str
     row_variances: Callable[[str, str], np.ndarray] | None = None
 
-    @property
-    def new_contexts(self) -> bool:
-        return self.row_variances is None
-
     def by_context(self, method: str) -> np.ndarray:
         """The mean over the seeds."""
         return known_mean(self.scores[method], axis=0)

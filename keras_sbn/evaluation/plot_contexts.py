@@ -8,6 +8,7 @@ import numpy as np
 
 from keras_sbn.contexts.names import NamedContexts, check_named, read_names
 from keras_sbn.evaluation.context_summary import ContextSummary, summarize_contexts
+from keras_sbn.evaluation.titles import shorten
 from keras_sbn.extras import import_extra
 
 if TYPE_CHECKING:
@@ -86,7 +87,7 @@ def plot_contexts(
         columns = _columns(model, context)
         summary, names = summary.only(columns), [names[k] for k in columns]
     num_layers, num_contexts = summary.rows.shape
-    layers = [_shorten(name, 44) for name in summary.layers]
+    layers = [shorten(name, 44) for name in summary.layers]
 
     width = max(3.2, min(0.9 * num_contexts, 7.2), 0.15 * num_contexts)
     height = max(0.6, min(0.32 * num_layers, 5), 0.15 * num_layers)
@@ -125,7 +126,7 @@ def _check_names(names: Iterable[str] | None, num_contexts: int) -> list[str]:
             f"Argument `context_names` must list {num_contexts} names, in the order of the ids. "
             f"Received: context_names={names!r}"
         )
-    return [_shorten(str(name), 28) for name in listed]
+    return [shorten(str(name)) for name in listed]
 
 
 def _columns(model: keras.Model, context: Any) -> list[int]:
@@ -139,11 +140,6 @@ def _columns(model: keras.Model, context: Any) -> list[int]:
         raise ValueError(f"Argument `context` must hold a name. Received: context={context!r}")
     model.encode(wanted)  # Raises for a name that the model lacks.
     return [model.contexts.index(name) for name in wanted]
-
-
-def _shorten(name: str, length: int) -> str:
-    head = length // 3
-    return name if len(name) <= length else f"{name[:head]}…{name[head + 1 - length :]}"
 
 
 def _draw_rows(axes: "Axes", summary: ContextSummary, column: float) -> None:

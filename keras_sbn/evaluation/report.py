@@ -7,31 +7,32 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from keras_sbn.evaluation.outcomes import ACCURACY, Outcomes, decimals, deviation, known_mean
-from keras_sbn.evaluation.report_plots import draw_bars, draw_dots, shorten
+from keras_sbn.evaluation.report_plots import draw_bars
+from keras_sbn.evaluation.titles import shorten
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _WIDTH = 100
-_SUMMARY = ("mean", "worst", "spread", "gain", "noise")
+_SUMMARY = ("mean", "worst", "spread", "gain", "noise", "harmed")
 _CONTEXTS_SHOWN = 8
 
 
 @dataclass(frozen=True, repr=False)
-class Report:
+class ComparisonReport:
     """Held-out scores by method and context. Printing it gives the table and the advice.
 
     Attributes:
         rows: One dict of plain values per method: `method`; `contexts`, from each name to its
             score; their `mean` and `worst`; `spread`, the mean's standard deviation over the
-            seeds; `gain`, the mean less BN's; and `noise`, two standard errors of the gain. With
-            held-out contexts there are also `worst_context`, the name of the one with the lowest
-            score, and `harmed`, the share of the contexts that score lower than with BN.
+            seeds; `gain`, the mean less BN's; `noise`, two standard errors of the gain;
+            `worst_context`, the name of the one with the lowest score; and `harmed`, the share of
+            the contexts that score lower than with BN.
         choice: The `method` that is recommended.
         recommendation: The choice and its reason, in words.
         warnings: Reasons for doubt, one sentence or a few each.
         notes: Why a method is absent from `rows`.
-        code: With held-out contexts, the lines of Python that put the choice to use.
+        code: The lines of Python that put the choice to use, if it needs any.
         score_name: What the scores measure. Higher is better.
     """
 
@@ -44,13 +45,10 @@ class Report:
     score_name: str = ACCURACY
 
     def __repr__(self) -> str:
-        names = list(self.rows[0]["contexts"])
-        summary = [self._column(key, [row[key] for row in self.rows]) for key in _SUMMARY]
-        if self._of_new_contexts:
-            tables = self._tables_of_new_contexts(summary)
-        else:
-            in_one_piece = ["".join(cells) for cells in zip(*summary, strict=True)]
-            tables = self._wrap([*map(self._context_column, names), in_one_piece])
+        forms = {"gain": f"+.{self._decimals}f", "harmed": ".0%"}
+        summary = [self._column(k, [row[k] for row in self.rows], forms.get(k)) for k in _SUMMARY]
+        worst = _aligned(["worst context", *(shorten(row["worst_context"]) for row in self.rows)])
+        tables = [*self._wrap([*summary, worst]), self._hardest_contexts()]
         texts = [*self.notes, *(f"Warning: {text}" for text in self.warnings), self.recommendation]
         paragraphs = [textwrap.fill(text, _WIDTH, break_on_hyphens=False) for text in texts]
         return "\n\n".join([*tables, *paragraphs, self.code]).rstrip()
@@ -60,37 +58,21 @@ class Report:
 
         Returns a matplotlib figure, open in pyplot. It needs the `plot` extra.
         """
-        draw = draw_bars if self._of_new_contexts else draw_dots
-        return draw(self.rows, self.score_name, self._decimals)
-
-    @property
-    def _of_new_contexts(self) -> bool:
-        return "harmed" in self.rows[0]
+        return draw_bars(self.rows, self.score_name, self._decimals)
 
     @property
     def _decimals(self) -> int:
         return decimals(self.score_name, self.rows[0]["mean"])
 
-    def _tables_of_new_contexts(self, summary: list[list[str]]) -> list[str]:
-        """The summary, then the contexts on which BN does worst."""
-        harmed = self._column("harmed", [row["harmed"] for row in self.rows])
-        worst = _aligned(["worst context", *(shorten(row["worst_context"]) for row in self.rows)])
+    def _hardest_contexts(self) -> str:
+        """Each context's scores or, if there are many, those of the ones where BN does worst."""
         scores = {name: s for name, s in self.rows[0]["contexts"].items() if not np.isnan(s)}
-        names, title = list(scores), "Each held-out context:"
+        names, title = list(scores), "Each context:"
         if len(names) > _CONTEXTS_SHOWN:
             names = sorted(names, key=scores.__getitem__)[:_CONTEXTS_SHOWN]
-            while len(self._by_context(names)) > 1:
-                names.pop()
-            title = (
-                f"The {len(names)} hardest for bn of the {len(scores)} held-out contexts "
-                "(`rows` and `plot()` have all):"
-            )
-        by_context = self._by_context(names)
-        by_context[0] = f"{title}\n{by_context[0]}"
-        return [*self._wrap([*summary, harmed, worst]), *by_context]
-
-    def _by_context(self, names: list[str]) -> list[str]:
-        return self._wrap([self._context_column(name, shorten(name)) for name in names])
+            title = f"The {len(names)} hardest for bn of the {len(scores)} contexts:"
+        columns = [self._column(shorten(n), [r["contexts"][n] for r in self.rows]) for n in names]
+        return f"{title}\n" + "\n\n".join(self._wrap(columns))
 
     def _wrap(self, columns: list[list[str]]) -> list[str]:
         """Tables that fit the width, each with the methods' names in front."""
@@ -103,13 +85,9 @@ class Report:
             blocks[-1] = [line + cell for line, cell in zip(blocks[-1], column, strict=True)]
         return ["\n".join(block) for block in blocks]
 
-    def _context_column(self, name: str, title: str | None = None) -> list[str]:
-        values = [row["contexts"][name] for row in self.rows]
-        return _aligned([title or name, *(_cell(value, f".{self._decimals}f") for value in values)])
-
-    def _column(self, key: str, values: list[float]) -> list[str]:
-        form = {"gain": f"+.{self._decimals}f", "harmed": ".0%"}.get(key, f".{self._decimals}f")
-        return _aligned([key, *(_cell(value, form) for value in values)])
+    def _column(self, title: str, values: list[float], form: str | None = None) -> list[str]:
+        form = form or f".{self._decimals}f"
+        return _aligned([title, *("-" if np.isnan(v) else format(v, form) for v in values)])
 
 
 def summarize(outcomes: Outcomes) -> list[dict[str, Any]]:
@@ -118,6 +96,7 @@ def summarize(outcomes: Outcomes) -> list[dict[str, Any]]:
     for method in outcomes.scores:
         scores, gain = outcomes.by_context(method), outcomes.gain(method, "bn")
         worst = int(np.argsort(scores)[0])  # NaN sorts last.
+        harmed, scored = outcomes.harmed(method)
         row = {
             "method": method,
             "contexts": dict(zip(outcomes.names, scores.tolist(), strict=True)),
@@ -126,17 +105,11 @@ def summarize(outcomes: Outcomes) -> list[dict[str, Any]]:
             "spread": deviation(outcomes.by_seed(method)),
             "gain": gain.points,
             "noise": gain.noise,
+            "worst_context": "-" if np.isnan(scores[worst]) else outcomes.names[worst],
+            "harmed": harmed / scored if scored else np.nan,
         }
-        if outcomes.new_contexts:
-            harmed, scored = outcomes.harmed(method)
-            row["worst_context"] = "-" if np.isnan(scores[worst]) else outcomes.names[worst]
-            row["harmed"] = harmed / scored if scored else np.nan
         rows.append(row)
     return rows
-
-
-def _cell(value: float, form: str) -> str:
-    return "-" if np.isnan(value) else format(value, form)
 
 
 def _aligned(cells: list[str]) -> list[str]:

@@ -10,7 +10,7 @@ from sklearn import metrics
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
 
 from keras_sbn.evaluation.outcomes import ACCURACY, known_mean
-from keras_sbn.evaluation.task import Task
+from keras_sbn.evaluation.study_data import StudyData
 
 _JACKKNIFE_PARTS = 10
 
@@ -20,8 +20,6 @@ class Trial(NamedTuple):
 
     rows: np.ndarray
     predictions: dict[str, np.ndarray]
-    # Of the shortest training.
-    steps: int
 
 
 class Scorer:
@@ -29,14 +27,14 @@ class Scorer:
 
     name = ACCURACY
 
-    def __init__(self, task: Task) -> None:
-        self.task = task
+    def __init__(self, data: StudyData) -> None:
+        self.data = data
         # Why a context has no score, if any has none.
         self.failure = ""
 
     def by_context(self, rows: np.ndarray, predictions: np.ndarray) -> np.ndarray:
         """Each context's score, or NaN where there is none."""
-        ids, scores = self.task.contexts[rows], np.full(len(self.task.names), np.nan)
+        ids, scores = self.data.contexts[rows], np.full(len(self.data.names), np.nan)
         for k in np.unique(ids):
             scores[k] = self._score(rows[ids == k], predictions[ids == k])
         return scores
@@ -45,11 +43,11 @@ class Scorer:
         """For each context, the variance of a difference in score that sampling the rows causes."""
         rows = np.concatenate([trial.rows for trial in trials])
         differences = np.concatenate(
-            [self._hits(r, found[method]) - self._hits(r, found[base]) for r, found, _ in trials]
+            [self._hits(r, found[method]) - self._hits(r, found[base]) for r, found in trials]
         )
         rows, places, times = np.unique(rows, return_inverse=True, return_counts=True)
         by_row = np.bincount(places, differences) / times
-        ids, count = self.task.contexts[rows], len(self.task.names)
+        ids, count = self.data.contexts[rows], len(self.data.names)
         sizes = np.bincount(ids, minlength=count).clip(min=1)
         return np.bincount(ids, by_row**2, count) / sizes**2
 
@@ -57,15 +55,15 @@ class Scorer:
         return float(self._hits(rows, predictions).mean())
 
     def _hits(self, rows: np.ndarray, predictions: np.ndarray) -> np.ndarray:
-        right = predictions.argmax(axis=1) == self.task.labels[rows]
+        right = predictions.argmax(axis=1) == self.data.labels[rows]
         return 100.0 * (right & ~np.isnan(predictions).any(axis=1))
 
 
 class SklearnScorer(Scorer):
     """A scikit-learn scorer, in its own units."""
 
-    def __init__(self, task: Task, scoring: str | Callable[..., float]) -> None:
-        super().__init__(task)
+    def __init__(self, data: StudyData, scoring: str | Callable[..., float]) -> None:
+        super().__init__(data)
         is_metric = getattr(scoring, "__module__", "").startswith("sklearn.metrics") and hasattr(
             scoring, "__name__"
         )
@@ -81,17 +79,17 @@ class SklearnScorer(Scorer):
                 metrics.log_loss,
                 greater_is_better=False,
                 response_method="predict_proba",
-                labels=range(task.num_classes),
+                labels=range(data.num_classes),
             )
         self._replicates: dict[str, np.ndarray] = {}
 
     def check(self, rows: np.ndarray) -> None:
         """Scores made-up predictions, so that a scorer that does not fit fails before training."""
-        task = self.task
-        shape = (task.num_classes,) if task.is_classification else task.targets.shape[1:]
+        data = self.data
+        shape = (data.num_classes,) if data.is_classification else data.targets.shape[1:]
         made_up = np.random.default_rng(0).normal(size=(len(rows), *shape))
         if np.isnan(self.by_context(rows, made_up)).all():
-            kind = f"{task.num_classes} classes" if task.is_classification else "a regression"
+            kind = f"{data.num_classes} classes" if data.is_classification else "a regression"
             raise ValueError(
                 f"`scoring` gives no context a score. By the values of `y` and the shape of the "
                 f"model's output, this is {kind}. The scorer said: {self.failure}"
@@ -107,13 +105,13 @@ class SklearnScorer(Scorer):
     def _without_parts(self, trials: Sequence[Trial], method: str) -> np.ndarray:
         if method not in self._replicates:
             failure = self.failure
-            parts = np.random.default_rng(0).permutation(len(self.task.y)) % _JACKKNIFE_PARTS
+            parts = np.random.default_rng(0).permutation(len(self.data.y)) % _JACKKNIFE_PARTS
             scores = [
                 [
                     self.by_context(rows[parts[rows] != part], found[method][parts[rows] != part])
                     for part in range(_JACKKNIFE_PARTS)
                 ]
-                for rows, found, _ in trials
+                for rows, found in trials
             ]
             self._replicates[method], self.failure = known_mean(np.array(scores), axis=0), failure
         return self._replicates[method]
@@ -121,12 +119,12 @@ class SklearnScorer(Scorer):
     def _score(self, rows: np.ndarray, predictions: np.ndarray) -> float:
         if not np.isfinite(predictions).all():
             return np.nan
-        stand_in = (_Classifier if self.task.is_classification else _Regressor)(predictions)
+        stand_in = (_Classifier if self.data.is_classification else _Regressor)(predictions)
         # A small context often lacks a class, about which scikit-learn warns on every call.
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             try:
-                score = self._scorer(stand_in, self.task.inputs(rows), self.task.targets[rows])
+                score = self._scorer(stand_in, self.data.inputs(rows), self.data.targets[rows])
             except (ValueError, AttributeError) as error:
                 self.failure = str(error)
                 return np.nan
@@ -166,10 +164,10 @@ class _Classifier(ClassifierMixin, _Predicted):
         return odds / odds.sum(axis=1, keepdims=True)
 
 
-def make_scorer(task: Task, scoring: Any, rows: np.ndarray) -> Scorer:
+def make_scorer(data: StudyData, scoring: Any, rows: np.ndarray) -> Scorer:
     """The scorer for `compare`'s argument. `rows` are those that it will score."""
     if scoring is None:
-        return Scorer(task)
-    scorer = SklearnScorer(task, scoring)
+        return Scorer(data)
+    scorer = SklearnScorer(data, scoring)
     scorer.check(rows)
     return scorer

@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 
 import keras
 import numpy as np
+from sklearn.model_selection import check_cv
 
-from keras_sbn.evaluation.task import Task
+from keras_sbn.evaluation.study_data import StudyData
 
 
 class Split(NamedTuple):
@@ -25,50 +26,49 @@ class Plan(NamedTuple):
     new_contexts: bool
 
 
-def make_plan(task: Task, seeds: int, folds: int, cv: Any) -> Plan:
+def make_plan(data: StudyData, seeds: int, folds: int, cv: Any) -> Plan:
     """Without `cv` each seed has one split of its own. With it, each seed has all of its splits."""
     if cv is None:
-        return Plan([[_stratified(task, seed, folds)] for seed in range(seeds)], False)
-    splits = _read_splits(task, cv)
-    new = all(unseen(task, split).all() for split in splits)
+        return Plan([[_stratified(data, seed, folds)] for seed in range(seeds)], False)
+    splits = _read_splits(data, cv)
+    new = all(unseen(data, split).all() for split in splits)
     if new:
-        splits = [_halve(task, split) for split in splits]
+        splits = [_halve(data, split) for split in splits]
     # `validation_split` takes the last rows, which must not be one context or one class.
     shuffles = [np.random.default_rng(seed).permutation for seed in range(seeds)]
     return Plan([[s._replace(train=mix(s.train)) for s in splits] for mix in shuffles], new)
 
 
-def unseen(task: Task, split: Split) -> np.ndarray:
+def unseen(data: StudyData, split: Split) -> np.ndarray:
     """For each test row, whether its context has no training row."""
-    return ~np.isin(task.contexts[split.test], task.contexts[split.train])
+    return ~np.isin(data.contexts[split.test], data.contexts[split.train])
 
 
-def _stratified(task: Task, seed: int, folds: int) -> Split:
+def _stratified(data: StudyData, seed: int, folds: int) -> Split:
     """Shuffled training rows, and held-out rows with the same contexts and classes.
 
     `folds` seeds in a row hold out different rows, so that no lucky split decides alone.
     """
-    if folds > len(task.y):
-        raise ValueError(f"`folds` must be at most the {len(task.y)} rows. Received: {folds}")
+    if folds > len(data.y):
+        raise ValueError(f"`folds` must be at most the {len(data.y)} rows. Received: {folds}")
     deal, fold = divmod(seed, folds)
-    shuffled = np.random.default_rng(deal).permutation(len(task.y))
-    grouped = shuffled[np.lexsort((task.labels[shuffled], task.contexts[shuffled]))]
+    shuffled = np.random.default_rng(deal).permutation(len(data.y))
+    grouped = shuffled[np.lexsort((data.labels[shuffled], data.contexts[shuffled]))]
     held_out = grouped[fold::folds]
     return Split(shuffled[~np.isin(shuffled, held_out)], held_out)
 
 
-def _read_splits(task: Task, cv: Any) -> list[Split]:
+def _read_splits(data: StudyData, cv: Any) -> list[Split]:
     if isinstance(cv, str | type) or not (hasattr(cv, "split") or isinstance(cv, Iterable)):
         raise TypeError(
             "`cv` must be a scikit-learn splitter, or a list of (train, test) row numbers. "
             "`GroupKFold(3)` holds out whole contexts, and `KFold(3, shuffle=True)` holds out "
             f"rows of every context. Received: cv={cv!r}"
         )
-    everything = np.arange(len(task.y))
-    if hasattr(cv, "split"):
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "The groups parameter is ignored")
-            cv = list(cv.split(keras.tree.flatten(task.x)[0], task.targets, groups=task.groups))
+    everything = np.arange(len(data.y))
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The groups parameter is ignored")
+        cv = list(check_cv(cv).split(keras.tree.flatten(data.x)[0], data.targets, data.groups))
     splits = []
     for number, (train, test) in enumerate(cv):
         if not len(train) or not len(test):
@@ -88,9 +88,9 @@ def _read_splits(task: Task, cv: Any) -> list[Split]:
     return splits
 
 
-def _halve(task: Task, split: Split) -> Split:
+def _halve(data: StudyData, split: Split) -> Split:
     """The first half of each held-out context's rows is to adapt to, and the rest to score."""
-    ids = task.contexts[split.test]
+    ids = data.contexts[split.test]
     # A context with one row has nothing to adapt to, and is not scored.
     parts = [rows for k in np.unique(ids) if len(rows := split.test[ids == k]) > 1]
     if not parts:

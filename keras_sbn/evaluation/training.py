@@ -8,15 +8,20 @@ from typing import Any
 
 import keras
 import numpy as np
+from keras.layers import BatchNormalization
 
 from keras_sbn.callbacks.recalibrate import Recalibrate
 from keras_sbn.evaluation import candidates
 from keras_sbn.evaluation.splitter import Split
-from keras_sbn.evaluation.task import Task
+from keras_sbn.evaluation.study_data import StudyData
 from keras_sbn.evaluation.zscore import ZScore, plan_zscore
+from keras_sbn.graph.finding import find_layers
+from keras_sbn.layers.sbn.layer import SupervisedBatchNormalization
 from keras_sbn.runtime.host import to_host
 from keras_sbn.runtime.shuffling import ShuffledBatches
+from keras_sbn.statistics.calibration import calibrate
 from keras_sbn.statistics.labels import log_scores
+from keras_sbn.statistics.source import Source
 
 
 @dataclass(frozen=True)
@@ -24,7 +29,7 @@ class Setup:
     """What all the runs of a comparison share."""
 
     model: keras.Model
-    task: Task
+    data: StudyData
     reinitialize: bool
     fit_args: dict[str, Any]
     # The class of the layers that SBN replaces.
@@ -33,15 +38,15 @@ class Setup:
 
     @cached_property
     def zscore(self) -> ZScore:
-        return plan_zscore(self.model, self.task.x, self.reinitialize)
+        return plan_zscore(self.model, self.data.x)
 
     @property
     def has_bn(self) -> bool:
-        return self.norm is keras.layers.BatchNormalization
+        return self.norm is BatchNormalization
 
     @property
-    def recalibrates(self) -> bool:
-        return any(isinstance(callback, Recalibrate) for callback in _callbacks(self.fit_args))
+    def trains_bn(self) -> bool:
+        return any(x.trainable for x in find_layers(self.model, BatchNormalization))
 
 
 @dataclass(frozen=True)
@@ -53,44 +58,40 @@ class Run:
     seed: int
 
     @property
-    def task(self) -> Task:
-        return self.setup.task
+    def data(self) -> StudyData:
+        return self.setup.data
 
     def plain_copy(self) -> keras.Model:
         keras.utils.set_random_seed(self.seed)
         return candidates.plain_copy(self.setup.model, self.setup.reinitialize)
 
-    def fit(
-        self, model: keras.Model, inputs: Callable[[np.ndarray], Any], has_statistics: bool
-    ) -> None:
-        """Compiles and trains a plain Keras model. `inputs` gives its inputs for some rows."""
+    def fit(self, model: keras.Model, inputs: Callable[[np.ndarray], Any]) -> bool:
+        """Compiles and trains a plain Keras model. `inputs` gives its inputs for some rows.
+
+        The statistics that training moved are then measured, as a `ContextModel`'s are, since
+        moving averages lag. Returns whether any had moved.
+        """
         rows, arguments = self._prepare(model, inputs)
-        x = inputs(rows)
-        callbacks = arguments["callbacks"] = self._own_callbacks(x if has_statistics else None)
-        if has_statistics and not self.setup.has_bn and not self.setup.recalibrates:
-            # LayerNormalization has no momentum that the user could have fitted to the run.
-            callbacks.append(Recalibrate(x))
-        if arguments.get("shuffle", True) in (False, "batch"):
-            model.fit(x, self.task.y[rows], **arguments)
-            return
-        batch_size, weights = (
-            arguments.pop("batch_size", None),
-            arguments.pop("sample_weight", None),
-        )
-        if not batch_size:  # as Keras does for arrays
-            steps = arguments.get("steps_per_epoch")
-            batch_size = -(-len(rows) // steps) if steps else 32
+        x, weights = inputs(rows), arguments.pop("sample_weight", None)
+        norms = find_layers(model, (BatchNormalization, SupervisedBatchNormalization))
+        before = {norm: to_host(norm.moving_variance).copy() for norm in norms}
+        arguments["callbacks"] = self._own_callbacks(x if norms else None)
+        data = keras.utils.pack_x_y_sample_weight(x, self.data.y[rows], weights)
+        batch_size = arguments.pop("batch_size")
         arguments.setdefault("validation_batch_size", batch_size)
-        data = keras.utils.pack_x_y_sample_weight(x, self.task.y[rows], weights)
         model.fit(ShuffledBatches(data, batch_size, self.seed), **arguments | {"shuffle": False})
+        moved = [norm for norm in norms if (to_host(norm.moving_variance) != before[norm]).any()]
+        if moved and not candidates.diverged(model):
+            calibrate(model, moved, Source("x", x, batch_size=batch_size))
+        return bool(moved)
 
     def fit_by_context(self, model: keras.Model) -> None:
         """Compiles and trains a `ContextModel`, which draws its batches and settles by itself."""
-        rows, arguments = self._prepare(model, self.task.inputs)
+        rows, arguments = self._prepare(model, self.data.inputs)
         arguments["callbacks"] = self._own_callbacks(None)
         if "validation_data" in arguments:
-            arguments["validation_context"] = self.task.contexts[self.split.train[len(rows) :]]
-        x, y, contexts = self.task.inputs(rows), self.task.y[rows], self.task.contexts[rows]
+            arguments["validation_context"] = self.data.contexts[self.split.train[len(rows) :]]
+        x, y, contexts = self.data.inputs(rows), self.data.y[rows], self.data.contexts[rows]
         model.fit(x, y, context=contexts, seed=self.seed, **arguments)
 
     def predict(self, model: keras.Model, x: Any, **options: Any) -> np.ndarray:
@@ -98,9 +99,9 @@ class Run:
         batch_size = self.setup.fit_args.get("batch_size")
         outputs = model.predict(x, batch_size=batch_size, verbose=0, **options)
         values = np.asarray(keras.tree.flatten(outputs)[0], "float64")
-        if self.task.is_classification:
+        if self.data.is_classification:
             return log_scores(values.reshape(len(values), -1), self.setup.logits)
-        return values.reshape(-1, *self.task.targets.shape[1:])
+        return values.reshape(-1, *self.data.targets.shape[1:])
 
     def _own_callbacks(self, x: Any) -> list[keras.callbacks.Callback]:
         """Copies of the user's. A `Recalibrate` measures `x`, or is left out if that is None."""
@@ -126,15 +127,17 @@ class Run:
                     f"rows on each side. Received: validation_split={share}"
                 )
             arguments["validation_data"] = keras.utils.pack_x_y_sample_weight(
-                inputs(apart), self.task.y[apart], None if weights is None else weights[apart]
+                inputs(apart), self.data.y[apart], None if weights is None else weights[apart]
             )
         if weights is not None:
             arguments["sample_weight"] = weights[rows]
+        steps = arguments.get("steps_per_epoch")  # As Keras sizes the batches of arrays.
+        arguments.setdefault("batch_size", -(-len(rows) // steps) if steps else 32)
         keras.utils.set_random_seed(self.seed)
         return rows, arguments
 
 
-def read_fit_args(task: Task, fit_args: dict[str, Any]) -> dict[str, Any]:
+def read_fit_args(data: StudyData, fit_args: dict[str, Any]) -> dict[str, Any]:
     """The arguments for `fit`, after a check that many copies on other rows can share them."""
     fit_args = {name: value for name, value in fit_args.items() if value is not None}
     if "validation_data" in fit_args:
@@ -151,9 +154,9 @@ def read_fit_args(task: Task, fit_args: dict[str, Any]) -> dict[str, Any]:
             )
     if "sample_weight" in fit_args:
         weights = fit_args["sample_weight"] = to_host(fit_args["sample_weight"])
-        if weights.shape[:1] != task.y.shape[:1]:
+        if weights.shape[:1] != data.y.shape[:1]:
             raise ValueError(
-                f"`sample_weight` must have one value for each of the {len(task.y)} rows. "
+                f"`sample_weight` must have one value for each of the {len(data.y)} rows. "
                 f"Received: shape {weights.shape}"
             )
     return fit_args

@@ -84,25 +84,20 @@ def test_copies_start_alike_and_keep_what_is_not_trained(reinitialize):
     model.compile("sgd", "sparse_categorical_crossentropy")
     model.layers[-1].layers[0].moving_mean.assign([5, 5])
     run = first_run(model, reinitialize=reinitialize)
-    found = {"bn": run.plain_copy()}
-    found["sbn"] = candidates.sbn_copy(run.plain_copy(), np.array([3, 1]), reinitialize)
-    same = [
-        np.array_equal(*w) for w in zip(model.get_weights(), found["bn"].get_weights(), strict=True)
-    ]
+    pairs = zip(model.get_weights(), run.plain_copy().get_weights(), strict=True)
+    same = [np.array_equal(*pair) for pair in pairs]
     # All but the moving mean and the last kernel are either kept or at their constant start.
     assert same == [True] * 7 + [not reinitialize, True, not reinitialize, True]
-    for copy in found.values():
-        np.testing.assert_array_equal(copy.get_weights()[-2], found["bn"].get_weights()[-2])
 
 
 @one_backend
-def test_rare_contexts_short_runs_and_nan_are_reported():
+def test_rare_contexts_and_nan_are_reported():
     x, y, site = sites(rows=120)
     site[0], x[1] = 2, np.nan
     with pytest.warns(UserWarning) as caught:
         report = compare(network(), x, y, site, seeds=2, batch_size=120)
     assert set(report.warnings) <= {str(warning.message) for warning in caught}
-    for text, expected in zip(report.warnings, ["2 (1)", "After 1 steps", "were NaN"], strict=True):
+    for text, expected in zip(report.warnings, ["2 (1)", "were NaN"], strict=True):
         assert expected in text
 
 
@@ -150,13 +145,13 @@ def test_bad_input():
         ({"model": network(norm=False)}, "BatchNormalization.*has none"),
         ({"model": convert(network(), 2)}, "already has SBN"),
         ({"model": bare}, "must be compiled"),
-        ({"y": y[:9]}, r"same number of rows.*x with 10, y of shape \(9,\)"),
-        ({"contexts": site[:9]}, "same number of rows"),
+        ({"y": y[:9]}, r"same number of rows.*\(9,\)"),
+        ({"contexts": site[:9]}, "each of the 10 rows"),
         ({"contexts": ["one"] * 10}, r"at least two contexts.*\['one'\]"),
-        ({"contexts": ["a", "b", np.nan, *"abababa"]}, "nan in row 2"),
-        ({"contexts": site - 1}, "-1 in row 0"),
-        ({"context_names": ["a"]}, "each id from 0 to 1"),
-        ({"y": y + 0.5}, "from 0 to 1 or one-hot"),
+        ({"contexts": ["a", "b", np.nan, *"abababa"]}, "missing value, in row 2"),
+        ({"contexts": ["a", 1] * 5}, "all strings or all integers"),
+        ({"context_names": ["a"]}, "a distinct name for each id"),
+        ({"y": y + 0.5}, "from 0 to 1, as integers or one-hot"),
         ({"x": iter([x])}, "must be an array"),
         ({"model": inert}, "training=False"),
         ({"callbacks": [keras.callbacks.CSVLogger("log.csv")]}, "write no files.*CSVLogger"),
@@ -164,7 +159,8 @@ def test_bad_input():
         ({"validation_data": (x, y)}, "validation_split"),
         ({"validation_split": 0.99}, "on each side"),
         ({"model": network(1, None, "mse"), "y": y + 0.5}, "regression, pass a scorer"),
-        ({"y": np.where(y, np.nan, 0)}, "must be finite"),
+        ({"y": np.where(y, np.nan, 0)}, "nan in row 1"),
+        ({"model": network(1, None, "mse"), "y": y * np.nan, "scoring": "r2"}, "must be finite"),
         ({"cv": 3}, r"GroupKFold\(3\).*cv=3"),
         ({"cv": GroupKFold}, "must be a scikit-learn splitter"),
         ({"cv": iter([])}, "no splits"),
@@ -191,11 +187,11 @@ def test_every_epoch_has_other_batches_of_the_same_rows():
     found, model = [], network()
     model.layers[0].momentum = 0.0  # so that the moving mean is the last batch's
     run = first_run(model, epochs=2, batch_size=8, callbacks=[Fingerprints()])
-    run.fit(run.plain_copy(), run.task.inputs, True)
+    run.fit(run.plain_copy(), run.data.inputs)
     first, second = np.reshape(found, (2, 4))
     assert not set(first) & set(second)
     np.testing.assert_allclose(
-        [first.mean(), second.mean()], run.task.x[run.split.train, 0].mean(), atol=1e-3
+        [first.mean(), second.mean()], run.data.x[run.split.train, 0].mean(), atol=1e-3
     )
 
 
@@ -226,17 +222,15 @@ def test_the_last_layer_and_then_the_loss_say_what_the_outputs_are():
 
 
 @one_backend
-def test_recalibrate_measures_each_copy_on_its_own_training_rows():
-    x, y, site = sites(shift=8)
+def test_each_copy_is_measured_on_its_own_training_rows():
+    x, _, site = sites(shift=8)
     model = network()
     model.layers[0].momentum = 0.999
-    callbacks = [Recalibrate([x + 100, site])]
-    run = first_run(model, callbacks=callbacks)
-    run.fit(copy := run.plain_copy(), run.task.inputs, True)
-    expected = run.task.x[run.split.train].mean(axis=0)
-    np.testing.assert_allclose(copy.layers[0].moving_mean.numpy(), expected, atol=1e-5)
-    report = compare(model, x, y, site, callbacks=callbacks, **FIT)
-    assert means(report)["sbn"] > 93 and report.warnings == []
+    for callbacks in [], [Recalibrate([x + 100, site])]:
+        run = first_run(model, callbacks=callbacks)
+        run.fit(copy := run.plain_copy(), run.data.inputs)
+        expected = run.data.x[run.split.train].mean(axis=0)
+        np.testing.assert_allclose(copy.layers[0].moving_mean.numpy(), expected, atol=1e-5)
 
 
 @one_backend
@@ -259,7 +253,7 @@ def test_layer_normalization_is_replaced_where_there_is_no_bn():
     model.compile(keras.optimizers.Adam(0.2), keras.losses.SparseCategoricalCrossentropy(True))
     report = compare(model, x, y, site, cv=StratifiedKFold(2), seeds=1, epochs=3, batch_size=50)
     assert report.choice == "sbn" and means(report)["sbn"] > 93
-    assert "replace=keras.layers.LayerNormalization" in report.recommendation
+    assert "replace=keras.layers.LayerNormalization" in report.code
 
 
 @one_backend

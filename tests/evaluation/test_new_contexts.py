@@ -9,6 +9,7 @@ from sklearn.dummy import DummyRegressor
 from sklearn.model_selection import GroupKFold
 
 from keras_sbn import compare
+from keras_sbn.evaluation import recipes
 from keras_sbn.evaluation.scorer import Trial
 from keras_sbn.evaluation.study import Study
 from tests.evaluation.cases import means, network
@@ -100,7 +101,7 @@ def test_the_printed_code_runs_and_does_what_the_method_does(method):
     given = {"model": study.setup.model, "y": y[train], "contexts": subject[train]}
     for name, rows in {"x": train, "x_new": new[:40], "x_later": new[40:]}.items():
         given[name] = {"table": inputs["table"].iloc[rows], "kind": inputs["kind"][rows]}
-    exec(study.methods[method].code(study.setup), given)
+    exec(recipes.fill(study.methods[method].recipe, study.setup), given)
     accuracy = np.mean(given["predictions"].argmax(axis=1) == y[new[40:]])
     assert accuracy > 0.9 if "+" in method else accuracy < 0.8
 
@@ -117,9 +118,9 @@ def test_standardizing_is_by_channel_and_keeps_a_scale_that_the_model_expects(da
     model.compile("sgd", "sparse_categorical_crossentropy")
     cv = [(np.flatnonzero(subject < 2), np.flatnonzero(subject == 2))]
     study = Study(model, x, subject, subject, cv=cv, verbose=0)
-    (split,), zscore, task = study.plan.splits[0], study.setup.zscore, study.setup.task
+    (split,), zscore, data = study.plan.splits[0], study.setup.zscore, study.setup.data
     axes = (0, 1, 2) if data_format == "channels_last" else (0, 2, 3)
-    own = zscore.training_rows(task, split, np.flatnonzero(subject == 1))
+    own = zscore.apply(data, split, np.flatnonzero(subject == 1))
     np.testing.assert_allclose(own.mean(axes), x[subject < 2].mean(axes), rtol=1e-5)
     np.testing.assert_allclose(own.std(axes), x[subject < 2].std(axes), rtol=1e-5)
 
@@ -128,9 +129,11 @@ def test_standardizing_is_by_channel_and_keeps_a_scale_that_the_model_expects(da
 
     given = {"x": x[split.train], "y": None, "contexts": subject[split.train], "model": Echo}
     given |= {"x_new": x[split.adapt], "x_later": x[split.test]}
-    exec(study.methods["bn+zscore"].code(study.setup), given)
+    exec(recipes.fill(recipes.ZSCORE, study.setup).replace("keras_sbn.recal", "# "), given)
     assert np.isfinite(given["predictions"]).all()
-    np.testing.assert_allclose(zscore.test_rows(task, split), given["predictions"], atol=1e-3)
+    np.testing.assert_allclose(
+        zscore.apply(data, split, split.test), given["predictions"], atol=1e-3
+    )
 
 
 @one_backend
@@ -153,7 +156,7 @@ def test_a_model_that_loses_to_a_constant_is_reported(error, warnings):
     study = Study(model, x, y, subject, cv=GroupKFold(2), scoring=scoring, seeds=1)
     splits = study.plan.splits[0]
     rows = np.concatenate([split.test for split in splits])
-    report = study.report([Trial(rows, dict.fromkeys(METHODS, y[rows] + error), steps=99)])
+    report = study.report([Trial(rows, dict.fromkeys(METHODS, y[rows] + error))])
     dummies = [DummyRegressor().fit(x[s.train], y[s.train]).predict(x[s.test]) for s in splits]
     lead = error - np.abs(np.concatenate(dummies) - y[rows]).mean()
     assert [f"mean target scores {lead:.2f} higher" in w for w in report.warnings] == [

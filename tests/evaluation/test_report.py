@@ -12,9 +12,9 @@ from keras_sbn.evaluation import advice
 from keras_sbn.evaluation.cautions import label_share
 from keras_sbn.evaluation.methods import KNOWN_CONTEXTS, NEW_CONTEXTS, log_prior_ratios
 from keras_sbn.evaluation.outcomes import ACCURACY, Outcomes
-from keras_sbn.evaluation.report import Report, summarize
+from keras_sbn.evaluation.report import ComparisonReport, summarize
 from keras_sbn.evaluation.scorer import Scorer, Trial
-from keras_sbn.evaluation.task import read_task
+from keras_sbn.evaluation.study_data import read_data
 
 pytestmark = pytest.mark.one_backend
 METHODS = [method.name for method in KNOWN_CONTEXTS]
@@ -23,18 +23,19 @@ METHODS = [method.name for method in KNOWN_CONTEXTS]
 def report_of_hits(right, contexts, names):
     """`right[method]` is `(seeds, rows)`: 100 or 0 where that seed held the row out, else NaN."""
     zeros = np.zeros(len(contexts), int)
-    scorer = Scorer(read_task(zeros, zeros, contexts, names, 2))
+    scorer = Scorer(read_data(zeros, zeros, contexts, names, 2))
     trials = []
     for seed, hits in enumerate(right["bn"]):
         rows = np.flatnonzero(~np.isnan(hits))
         found = {m: np.eye(2)[(right[m][seed, rows] == 0).astype(int)] for m in right}
-        trials.append(Trial(rows, found, steps=1))
+        trials.append(Trial(rows, found))
     scores = {
         m: np.array([scorer.by_context(t.rows, t.predictions[m]) for t in trials]) for m in right
     }
     outcomes = Outcomes(scores, names, ACCURACY, functools.partial(scorer.row_variances, trials))
-    choice, text = advice.advise_for_known_contexts(outcomes, True, "")
-    return Report(summarize(outcomes), choice, text, ["Mind this."])
+    choice = advice.choose(outcomes)
+    text = advice.explain(outcomes, choice, KNOWN_CONTEXTS[METHODS.index(choice)].advice)
+    return ComparisonReport(summarize(outcomes), choice, text, ["Mind this."])
 
 
 def report_of(accuracies, contexts=2, rows=1000):
@@ -54,9 +55,9 @@ def report_of_gains(gains, prefix="s"):
     base = 40.0 + np.arange(len(gains[0]))
     scores = {m.name: (base + gain)[None] for m, gain in zip(NEW_CONTEXTS, gains, strict=True)}
     outcomes = Outcomes(scores, tuple(f"{prefix}{k}" for k in range(len(base))), ACCURACY)
-    choice = advice.choose_for_new_contexts(outcomes)
-    text = advice.explain_for_new_contexts(outcomes, choice, "Do it")
-    return Report(summarize(outcomes), choice, text, [], code="do_it()")
+    choice = advice.choose(outcomes)
+    text = advice.explain(outcomes, choice, "Do it")
+    return ComparisonReport(summarize(outcomes), choice, text, [], code="do_it()")
 
 
 @pytest.mark.parametrize(
@@ -64,8 +65,8 @@ def report_of_gains(gains, prefix="s"):
     [
         ((80, 80, 80.05, 79, 70), "bn", "Keep BN: no gain"),
         ((80, 80, 85, 85, 80), "sbn", "gains 5.0 points"),
-        ((80, 80, 85, 85, 70), "sbn", "10.0 points (noise 1.0) below BN"),
-        ((80, 80, 85, 88, 80), "sbn-affine", "per_context_affine=True"),
+        ((80, 80, 85, 85, 70), "sbn", "10.0 points (noise 1.0) below bn"),
+        ((80, 80, 85, 88, 80), "sbn-affine", "with per_context_affine"),
         ((80, 80, 70, 85, 70), "sbn-affine", "gains 5.0 points"),
         ((30, 60, 40, 50, 20), "bn+prior", "gains 30.0 points"),
         ((30, 60, 40, 70, 20), "sbn-affine", "gains 40.0 points"),
@@ -95,12 +96,11 @@ def test_many_contexts_wrap_and_plot():
     report = report_of((80, 81, 82, 83, 84), contexts=20, rows=100)
     text = str(report)
     assert max(map(len, text.splitlines())) <= 100 and "Warning: Mind this." in text
-    assert all(f"context_{k}" in text for k in range(20))
+    assert "The 8 hardest for bn of the 20" in text
     assert text.endswith(report.recommendation.split()[-1])
     pyplot = pytest.importorskip("matplotlib.pyplot")
-    (axes,) = report.plot().axes
-    drawn = {line.get_label(): line.get_xdata() for line in axes.lines}
-    np.testing.assert_allclose(drawn["sbn-affine"], [3] * 20)
+    bars = report.plot().axes[2].containers[0]
+    np.testing.assert_allclose([bar.get_height() for bar in bars], [3] * 20)
     pyplot.close("all")
 
 
@@ -145,9 +145,10 @@ def test_noise_over_contexts_and_the_harm_that_a_mean_hides():
     pyplot.close("all")
 
 
-def test_long_names_leave_fewer_contexts_in_one_table():
-    text = str(report_of_gains((0, 0, 0, WOBBLE), prefix="a_long_name_of_"))
-    assert "The 4 hardest for bn of the 16" in text and text.count(ACCURACY) == 2
+def test_names_stay_on_one_line_and_send_nothing_to_the_terminal():
+    text = str(report_of_gains((0, 0, 0, 3 * WOBBLE + 2), prefix="Ward\r\n\x1b[32m" + "_" * 30))
+    assert text.replace("\n", "").isprintable() and "Ward\\r\\n\\" in text
+    assert max(map(len, text.splitlines())) <= 100
 
 
 def test_one_lucky_seed_is_no_gain_although_it_lifts_every_context():
@@ -155,7 +156,7 @@ def test_one_lucky_seed_is_no_gain_although_it_lifts_every_context():
     scores = {"bn": np.full((3, 16), 50.0), "bn+zscore": 50 + lifts + 0.1 * WOBBLE}
     outcomes = Outcomes(scores, tuple("abcdefghijklmnop"), ACCURACY)
     assert outcomes.gain("bn+zscore", "bn") == pytest.approx((2, 2 * sem(lifts.ravel())))
-    assert advice.choose_for_new_contexts(outcomes) == "bn"
+    assert advice.choose(outcomes) == "bn"
 
 
 def test_the_label_share_and_the_prior_ratios():

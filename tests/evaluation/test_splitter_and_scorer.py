@@ -7,28 +7,28 @@ from sklearn.model_selection import GroupKFold, LeaveOneGroupOut
 from keras_sbn.evaluation import cautions
 from keras_sbn.evaluation.scorer import Scorer, Trial, make_scorer
 from keras_sbn.evaluation.splitter import make_plan
-from keras_sbn.evaluation.task import read_task
+from keras_sbn.evaluation.study_data import read_data
 
 pytestmark = pytest.mark.one_backend
 
 
-def task_of(y, contexts, outputs=2, **options):
-    return read_task(np.zeros((len(y), 1)), np.asarray(y), contexts, None, outputs, **options)
+def data_of(y, contexts, outputs=2, **options):
+    return read_data(np.zeros((len(y), 1)), np.asarray(y), contexts, None, outputs, **options)
 
 
 def test_default_splits_are_stratified_and_disjoint():
-    task = task_of(np.arange(120) % 2, np.repeat([0, 1], [100, 20]))
-    splits = [split for (split,) in make_plan(task, 6, 5, None).splits]
+    data = data_of(np.arange(120) % 2, np.repeat([0, 1], [100, 20]))
+    splits = [split for (split,) in make_plan(data, 6, 5, None).splits]
     for rows, held_out, _ in splits:
         assert sorted([*rows, *held_out]) == list(range(120))
-        assert task.counts(held_out).tolist() == [[10, 10], [2, 2]]
+        assert data.counts(held_out).tolist() == [[10, 10], [2, 2]]
     assert len({row for split in splits[:5] for row in split.test}) == 120
     assert set(splits[5].test) != set(splits[0].test)
 
 
 def test_a_held_out_context_is_adapted_to_on_its_first_half_and_scored_on_the_rest():
-    task = task_of([0] * 12, list("abaabcabbacd"))
-    plan = make_plan(task, 2, 5, [([5, 10], [11, 9, 8, 7, 6, 4, 3, 2, 1, 0])])
+    data = data_of([0] * 12, list("abaabcabbacd"))
+    plan = make_plan(data, 2, 5, [([5, 10], [11, 9, 8, 7, 6, 4, 3, 2, 1, 0])])
     assert plan.new_contexts and len(plan.splits) == 2
     train, test, adapt = plan.splits[1][0]
     assert (sorted(train), list(adapt), list(test)) == ([5, 10], [0, 2, 1, 4], [3, 6, 9, 7, 8])
@@ -36,11 +36,11 @@ def test_a_held_out_context_is_adapted_to_on_its_first_half_and_scored_on_the_re
 
 def test_rows_sorted_by_class_and_few_contexts_are_reported():
     y, contexts = np.tile(np.repeat(np.arange(10), 6), 9), np.repeat(np.arange(9), 60)
-    task = task_of(y, contexts, 10)
-    (text,) = cautions.about_splits(task, make_plan(task, 1, 5, GroupKFold(3)))
+    data = data_of(y, contexts, 10)
+    (text,) = cautions.about_splits(data, make_plan(data, 1, 5, GroupKFold(3)))
     assert "In 9 of the 9" in text
-    task = task_of(np.random.default_rng(0).permutation(y), contexts // 3, 10)
-    (text,) = cautions.about_splits(task, make_plan(task, 1, 5, LeaveOneGroupOut()))
+    data = data_of(np.random.default_rng(0).permutation(y), contexts // 3, 10)
+    (text,) = cautions.about_splits(data, make_plan(data, 1, 5, LeaveOneGroupOut()))
     assert "only 3 held-out contexts" in text
 
 
@@ -60,30 +60,30 @@ def test_rows_sorted_by_class_and_few_contexts_are_reported():
 def test_scores_are_scikit_learns(scoring, reference):
     rng, rows = np.random.default_rng(0), np.arange(60)
     y, logits = (rng.uniform(size=60) < 0.3).astype(int), rng.normal(size=(60, 2))
-    scorer = make_scorer(task_of(np.eye(2)[y], rows % 2), scoring, rows)
+    scorer = make_scorer(data_of(np.eye(2)[y], rows % 2), scoring, rows)
     expected = [reference(y[k::2], softmax(logits[k::2], axis=1)) for k in (0, 1)]
     np.testing.assert_allclose(scorer.by_context(rows, logits), expected)
 
 
 def test_a_context_with_one_class_has_a_log_loss_but_no_auc():
-    task, rows = task_of([0, 1, 1, 1], [0, 0, 1, 1]), np.arange(4)
+    data, rows = data_of([0, 1, 1, 1], [0, 0, 1, 1]), np.arange(4)
     logits = np.log([[0.8, 0.2], [0.4, 0.6], [0.5, 0.5], [0.5, 0.5]])
-    assert make_scorer(task, "neg_log_loss", rows).by_context(rows, logits)[1] == np.log(0.5)
-    scorer = make_scorer(task, "roc_auc", rows)
+    assert make_scorer(data, "neg_log_loss", rows).by_context(rows, logits)[1] == np.log(0.5)
+    scorer = make_scorer(data, "roc_auc", rows)
     np.testing.assert_array_equal(scorer.by_context(rows, logits), [1, np.nan])
     assert "one class" in scorer.failure
 
 
 def test_shares_that_sum_to_one_are_classes_or_a_regression():
     y, contexts = [[0.2, 0.8], [0.6, 0.4]], [0, 1]
-    assert task_of(y, contexts, may_regress=True).targets.tolist() == [1, 0]
-    assert task_of(y, contexts, may_regress=True, soft_labels=False).targets.tolist() == y
+    assert data_of(y, contexts, may_regress=True).targets.tolist() == [1, 0]
+    assert data_of(y, contexts, may_regress=True, soft_labels=False).targets.tolist() == y
 
 
 def test_the_jackknife_agrees_with_the_formula_for_accuracy():
     rng, rows = np.random.default_rng(0), np.arange(2400)
-    task = task_of(rng.integers(2, size=2400), rows % 12)
-    trials = [Trial(rows, {m: rng.normal(size=(2400, 2)) for m in "ab"}, steps=1)]
-    jackknife = make_scorer(task, "accuracy", rows).row_variances(trials, "a", "b")
-    formula = Scorer(task).row_variances(trials, "a", "b")
+    data = data_of(rng.integers(2, size=2400), rows % 12)
+    trials = [Trial(rows, {m: rng.normal(size=(2400, 2)) for m in "ab"})]
+    jackknife = make_scorer(data, "accuracy", rows).row_variances(trials, "a", "b")
+    formula = Scorer(data).row_variances(trials, "a", "b")
     assert 100**2 * jackknife.sum() == pytest.approx(formula.sum(), rel=0.25)
