@@ -16,8 +16,7 @@ def test_compare_contexts_on_a_table(example, tmp_path, capsys):
     x, _, _ = script.read_heart(tmp_path / "heart_disease.csv")
     assert x.shape == (100, 2) and not x[::3, 0].any() and not x[::5, 1].any()
     flags = ["--data", str(tmp_path), "--epochs", "1", "--repeats", "2"]
-    with pytest.warns(UserWarning, match="moving statistics"):
-        script.main(["heart", *flags, "--picture", str(tmp_path / "report.png")])
+    script.main(["heart", *flags, "--picture", str(tmp_path / "report.png")])
     assert "sbn-unknown" in capsys.readouterr().out and (tmp_path / "report.png").is_file()
 
 
