@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from keras_sbn.arguments import is_integer
-from keras_sbn.federated.weights import Arrays, mismatch, non_finite
+from keras_sbn.federated.weights import Arrays, Weights, mismatch, non_finite
+from keras_sbn.layers.sbn.layer import SupervisedBatchNormalization
 
 # A count beyond this is taken for an overflow or a mix-up: it would drown every other client.
 MAX_SAMPLES = 10**9
@@ -94,6 +95,39 @@ class Average:
         if update.loss is not None and not math.isfinite(update.loss):
             return "its training loss is NaN or inf"
         return None
+
+
+def mean_of_local(weights: Weights, server: Arrays, local: dict[str, Arrays]) -> Arrays:
+    """The clients' local weights, each client counting once, and each context by its rows."""
+    initial = {key: server[key] for key in next(iter(local.values()), ()) if key in server}
+    counters = counter_keys(weights, list(initial))
+    average = Average(initial, counters)
+    for name, state in local.items():
+        own = {key: state[key] for key in initial}
+        if fault := average.add(Update(own, 1, None, rows_added(counters, initial, own))):
+            raise ValueError(f"The local weights of client '{name}' cannot be used: {fault}.")
+    return average.weights()
+
+
+def counter_keys(weights: Weights, keys: list[str]) -> dict[str, str]:
+    """For each of `keys` that has a row per context, the key of its layer's `samples_seen`."""
+    key_of = {id(variable): key for key, variable in weights.variables.items()}
+    counters: dict[str, str] = {}
+    for layer in dict.fromkeys(weights.layers.values()):
+        if isinstance(layer, SupervisedBatchNormalization):
+            tables = [layer.moving_mean, layer.moving_variance, layer.samples_seen]
+            tables += [layer.gamma, layer.beta] if layer.per_context_affine else []
+            counter = key_of[id(layer.samples_seen)]
+            counters |= {key_of[id(table)]: counter for table in tables if table is not None}
+    return {key: counters[key] for key in keys if key in counters}
+
+
+def rows_added(counters: dict[str, str], before: Arrays, after: Arrays) -> Arrays:
+    """How far each `samples_seen` has grown."""
+    return {
+        key: np.maximum(after[key].astype("float64") - before[key], 0)
+        for key in dict.fromkeys(counters.values())
+    }
 
 
 class _TableAverage:

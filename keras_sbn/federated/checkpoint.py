@@ -19,6 +19,7 @@ import keras
 import numpy as np
 
 from keras_sbn.federated.accumulation import PENDING
+from keras_sbn.federated.aggregation import mean_of_local
 from keras_sbn.federated.new_site import start_site
 from keras_sbn.federated.strategy import Strategy, shared_keys
 from keras_sbn.federated.weights import Arrays, Weights, mismatch, non_finite
@@ -35,9 +36,10 @@ class Checkpoint:
     weights: Arrays = field(default_factory=dict)
     local: dict[str, Arrays] = field(default_factory=dict)
 
-    def weights_of(self, client: str | None) -> Arrays:
-        """The global weights, with the client's local ones in their places."""
-        local = self.local.get(client or "", {})
+    def weights_of(self, client: str | None, weights: Weights) -> Arrays:
+        """The global weights, with the client's local ones in their places. Without a client, or
+        for one that has not trained, the mean of the clients' local weights is there."""
+        local = self.local.get(client or "") or mean_of_local(weights, self.weights, self.local)
         return {key: local.get(key, value) for key, value in self.weights.items()}
 
     def trained(self) -> set[str]:
@@ -170,7 +172,7 @@ def load_weights(
     if new_site is not None:
         if client is not None:
             raise ValueError(f"Give `client` or `new_site`, not both. Received: {client=}")
-        start_site(model, weights, strategy, saved.weights, saved.local, new_site)
+        start_site(model, strategy, saved.weights_of(None, weights), bool(saved.local), new_site)
         return
     is_personal = len(shared_keys(strategy, weights)) < len(weights.variables)
     known = list(saved.local) if is_personal else [None, *saved.settings["clients"]]
@@ -180,4 +182,4 @@ def load_weights(
             "A Flower site keeps its local weights itself, and one that did not train passes its "
             f"inputs as `new_site`. Received: client={client!r}"
         )
-    weights.write(saved.weights_of(client))
+    weights.write(saved.weights_of(client, weights))

@@ -8,9 +8,9 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_sbn.federated.seeding import global_seed
 from keras_sbn.runtime import internals
-from keras_sbn.runtime.host import map_arrays, take_rows, to_host
+from keras_sbn.runtime.host import map_arrays, to_host
+from keras_sbn.runtime.shuffling import OrderedBatches
 
 
 def as_rows(value: Any) -> Any:
@@ -20,7 +20,8 @@ def as_rows(value: Any) -> Any:
     if type(value).__name__ in ("SparseTensor", "RaggedTensor", "BCOO"):
         return value
     is_series = hasattr(value, "to_frame")  # `fit` makes a column of it
-    return to_host(value.to_frame() if is_series else value)
+    array = to_host(value.to_frame() if is_series else value)
+    return array.astype(keras.config.floatx(), copy=False) if array.dtype.kind == "f" else array
 
 
 def fit_rows(
@@ -38,16 +39,15 @@ def fit_rows(
     """
     if not _is_ordinary(model, data):
         return _fit_reordered(model, data, orders, batch_size, seed)
-    splits = range(batch_size, len(orders[0]), batch_size)
-    batches = [rows for order in orders for rows in np.split(order, splits)]
-    dataset = _Batches(data, batches)
+    given = data if data[2] is not None else data[:2] if data[1] is not None else data[:1]
+    dataset = OrderedBatches(given, batch_size, orders)
     if keras.backend.backend() != "tensorflow":
         return fit_dataset(model, dataset, seed)
     # Each `fit` on TensorFlow first traces a tf.data pipeline, which can outlast the training.
-    logs = (model.train_on_batch(*dataset[i], return_dict=True) for i in range(len(batches)))
+    logs = (model.train_on_batch(*dataset[i], return_dict=True) for i in range(len(dataset)))
     losses = [log["loss"] for log in logs if "loss" in log]
     model.optimizer.finalize_variable_values(model.trainable_weights)
-    return float(np.average(losses, weights=[len(rows) for rows in batches])) if losses else None
+    return float(np.average(losses, weights=list(map(len, dataset.batches)))) if losses else None
 
 
 def fit_dataset(model: keras.Model, dataset: Any, seed: int, epochs: int = 1) -> float | None:
@@ -77,23 +77,6 @@ def is_stock(model: keras.Model, name: str) -> bool:
     method = getattr(model, name)
     method = getattr(method, "func", method)  # see `internals.other_train_function`
     return getattr(method, "__func__", None) is getattr(keras.Model, name)
-
-
-class _Batches(keras.utils.PyDataset):
-    def __init__(self, data: tuple[Any, ...], batches: Sequence[np.ndarray]) -> None:
-        super().__init__()
-        self.data = data if data[2] is not None else data[:2] if data[1] is not None else data[:1]
-        self.batches = batches
-
-    def __len__(self) -> int:
-        return len(self.batches)
-
-    def __getitem__(self, index: int) -> tuple[Any, ...]:
-        floatx = keras.config.floatx()
-        batch = take_rows(self.data, self.batches[index])
-        return map_arrays(
-            lambda x: x.astype(floatx, copy=False) if x.dtype.kind == "f" else x, batch
-        )
 
 
 def _fit_reordered(
@@ -139,6 +122,40 @@ def _fit(model: keras.Model, seed: int, *data: Any, **options: Any) -> list[floa
     with global_seed(model, seed) as callbacks:
         history = model.fit(*data, shuffle=False, callbacks=callbacks, verbose=0, **options)
     return history.history.get("loss", [])
+
+
+@contextlib.contextmanager
+def global_seed(model: keras.Model, seed: int) -> Iterator[list[keras.callbacks.Callback]]:
+    """Yields callbacks that seed torch's generators on the devices in use, and restores those.
+
+    On torch, a `Dropout` that was given no seed ignores its own state for the global one.
+    """
+    if keras.backend.backend() != "torch":
+        yield []
+        return
+    import torch
+
+    devices = [x for x in _devices(model) if x.type not in ("cpu", "meta")]
+    modules = {device: torch.get_device_module(device) for device in devices}
+
+    def set_seed(logs: Any) -> None:
+        torch.default_generator.manual_seed(seed)
+        for device, module in modules.items():
+            # `manual_seed` is for the current device of its kind. MPS has only one.
+            with module.device(device) if hasattr(module, "device") else contextlib.nullcontext():
+                module.manual_seed(seed)
+
+    with contextlib.ExitStack() as stack:
+        stack.callback(torch.set_rng_state, torch.get_rng_state())
+        for device, module in modules.items():
+            stack.callback(module.set_rng_state, module.get_rng_state(device), device)
+        # Not before `fit`: a model's first one draws from the generator as it builds.
+        yield [keras.callbacks.LambdaCallback(on_train_begin=set_seed)]
+
+
+def _devices(model: keras.Model) -> set[Any]:
+    """Where the weights are, and where Keras puts new tensors."""
+    return {keras.ops.zeros(()).device, *(weight.value.device for weight in model.weights)}
 
 
 def _mean(losses: list[float]) -> float | None:

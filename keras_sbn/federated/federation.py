@@ -15,9 +15,8 @@ import numpy as np
 
 from keras_sbn.arguments import check_counts, check_integer, is_integer
 from keras_sbn.federated import checkpoint as checkpoints
-from keras_sbn.federated.aggregation import Average, Update
-from keras_sbn.federated.context_weights import counter_keys
-from keras_sbn.federated.strategy import Strategy, as_strategy, shared_keys
+from keras_sbn.federated.aggregation import Average, Update, counter_keys
+from keras_sbn.federated.strategy import Strategy, check_model, shared_keys
 from keras_sbn.federated.training import Task
 from keras_sbn.federated.weights import Arrays, Weights, non_finite
 
@@ -35,11 +34,11 @@ class Federation:
         strategy: Strategy | str,
         *,
         rounds: int,
-        batch_size: int,
-        local_epochs: int,
-        fraction: float,
-        seed: int,
-        checkpoint: str | os.PathLike | None,
+        batch_size: int = 32,
+        local_epochs: int = 1,
+        fraction: float = 1.0,
+        seed: int = 0,
+        checkpoint: str | os.PathLike | None = None,
     ) -> None:
         check_counts(rounds=rounds, batch_size=batch_size, local_epochs=local_epochs)
         _check_names(names)
@@ -47,7 +46,10 @@ class Federation:
             raise ValueError(f"`fraction` must be above 0, at most 1. Received: {fraction=}")
         check_integer("seed", seed, 0, 2**63 - 1)
         self._model, self._weights = model, Weights(model)
-        self._strategy = as_strategy(strategy, model)
+        self._strategy = strategy if isinstance(strategy, Strategy) else Strategy(strategy)
+        self._path = None if checkpoint is None else Path(checkpoint)
+        if self._path is None or not self._path.exists():  # Otherwise it must be the file's model.
+            check_model(self._strategy, model)
         if self._strategy.name == "fixbn" and self._strategy.options["freeze_after"] is None:
             self._strategy = Strategy("fixbn", freeze_after=math.ceil(rounds / 2))
         self._shared = shared_keys(self._strategy, self._weights)
@@ -68,7 +70,6 @@ class Federation:
         )
         if fault := non_finite(self._state.weights):
             raise ValueError(f"`model` must have finite weights, but {fault}.")
-        self._path = None if checkpoint is None else Path(checkpoint)
         self._saved: checkpoints.Checkpoint | None = None
 
     @property
@@ -80,8 +81,8 @@ class Federation:
     def run(self, *, until: int | None = None, verbose: bool = True) -> None:
         """Runs the rounds that remain, or those up to round number `until`.
 
-        Afterwards the model holds the global weights. Those that are not shared have their
-        initial values there.
+        Afterwards the model holds the global weights. In the place of those that are not shared
+        it has the mean of the clients' own.
 
         Raises:
             RuntimeError: If a round has no usable update. The earlier rounds are kept.
@@ -97,7 +98,7 @@ class Federation:
                 if verbose:
                     print(_describe(record, self._rounds), flush=True)
         finally:
-            self._weights.write(self._state.weights)
+            self._load()
 
     def _exchange(self, task: Task, names: list[str]) -> Replies:
         """Has these clients train. Yields a reply for each, in order."""
@@ -151,16 +152,8 @@ class Federation:
             checkpoints.save(self._path, self._state)
             self._saved = self._state
 
-    def _warn_if_untrained(self, names: Sequence[str]) -> None:
-        trained = self._state.trained()
-        new = [name for name in names if name not in trained]
-        if trained and new and self._is_personal and self._strategy.name != "standalone":
-            warnings.warn(
-                f"Under '{self._strategy.name}', clients that have not trained still have the "
-                f"initial statistics: {new!s:.200}. Start them with `model_for_new_site(x)` or "
-                "`load_weights(..., new_site=x)`.",
-                stacklevel=3,
-            )
+    def _load(self, client: str | None = None) -> None:
+        self._weights.write(self._state.weights_of(client, self._weights))
 
     def _resume(self) -> None:
         """Takes up the run in the checkpoint, or else starts the file."""
@@ -184,7 +177,7 @@ class Federation:
                 f"{self._path} has finished. Received: rounds={self._rounds}"
             )
         self._state = self._saved = saved
-        self._weights.write(saved.weights)
+        self._load()
 
 
 def _check_names(names: Sequence[str]) -> None:

@@ -1,5 +1,6 @@
 """A site of a federation on Flower."""
 
+import os
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -12,8 +13,7 @@ from keras_sbn.federated import checkpoint as checkpoints
 from keras_sbn.federated import flower_records as records
 from keras_sbn.federated.accumulation import PENDING
 from keras_sbn.federated.client import Client
-from keras_sbn.federated.gpu_memory import allocate_on_demand
-from keras_sbn.federated.strategy import as_strategy, shared_keys
+from keras_sbn.federated.strategy import shared_keys
 from keras_sbn.federated.training import Task, Trainer, evaluate
 from keras_sbn.federated.weights import Arrays, Weights, mismatch
 from keras_sbn.runtime.files import replacing
@@ -54,7 +54,8 @@ def flower_client_app(load: Loader) -> Any:
     """
     if not callable(load):
         raise TypeError(f"`load` must be a function of Flower's context. Received: {load=}")
-    allocate_on_demand()
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
     flower = records.flower()
     app = import_extra("flwr.clientapp", "flower").ClientApp()
 
@@ -109,7 +110,7 @@ class _Site:
             raise TypeError(f"`load` must return a model and a `Client`. Received: {kinds}")
         self.model, self.client = loaded
         self.weights = Weights(self.model)
-        self.strategy = as_strategy(records.unpack_strategy(content["strategy"]), self.model)
+        self.strategy = records.unpack_strategy(content["strategy"])
 
         self.start = records.unpack_arrays(content["weights"])
         # The site cannot know whether its last update was used, so the server says which round to

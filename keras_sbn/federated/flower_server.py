@@ -1,7 +1,6 @@
 """The server of a federation whose clients are Flower SuperNodes."""
 
 import math
-import os
 import time
 import warnings
 from collections.abc import Mapping, Sequence
@@ -27,10 +26,10 @@ class FlowerServer(Federation):
         grid: The `Grid` that Flower passes to the main function.
         model: The model, as `strategy.prepare` returns it. It need not be compiled.
         clients: The sites' names, which each has as `name` in its node config.
-        strategy: As in `Simulation`, like every argument not listed here.
+        strategy: As in `Simulation`.
         timeout: The seconds to wait for replies, and at the start for the sites to connect.
-        checkpoint: A file that is written after every round. If it exists, the run resumes.
-            Each site keeps its local weights in files of its own.
+        **options: `rounds` and the other options of `Simulation`. The `checkpoint` holds no local
+            weights, since each site keeps those in files of its own.
 
     Example:
         ```python
@@ -53,28 +52,13 @@ class FlowerServer(Federation):
         clients: Sequence[str],
         strategy: Strategy | str,
         *,
-        rounds: int,
-        batch_size: int = 32,
-        local_epochs: int = 1,
-        fraction: float = 1.0,
-        seed: int = 0,
-        checkpoint: str | os.PathLike | None = None,
         timeout: float = 3600.0,
+        **options: Any,
     ) -> None:
         self._flower = records.flower()
         if not isinstance(timeout, float | int) or not 0 < timeout < math.inf:
             raise ValueError(f"`timeout` must be a positive, finite number. Received: {timeout=}")
-        super().__init__(
-            model,
-            clients,
-            strategy,
-            rounds=rounds,
-            batch_size=batch_size,
-            local_epochs=local_epochs,
-            fraction=fraction,
-            seed=seed,
-            checkpoint=checkpoint,
-        )
+        super().__init__(model, clients, strategy, **options)
         self._grid, self._timeout = grid, float(timeout)
         self._names: dict[int, str] = {}
         self._has_waited = False
@@ -87,8 +71,8 @@ class FlowerServer(Federation):
         """
         scores = {}
         self._save()  # The sites drop their older files, which a stale checkpoint would ask for.
-        self._warn_if_untrained(self._settings["clients"])
-        for name, reply in self._ask("evaluate", self._settings["clients"], {}).items():
+        names = sorted(self._state.trained()) if self._is_personal else self._settings["clients"]
+        for name, reply in self._ask("evaluate", names, {}).items():
             if isinstance(reply, str) or "metrics" not in reply.metric_records:
                 reason = reply if isinstance(reply, str) else "its reply cannot be read"
                 warnings.warn(f"Evaluation left out client '{name}': {reason}", stacklevel=2)

@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from numbers import Number
+from operator import attrgetter
 from typing import Any
 
 import keras
@@ -24,6 +25,11 @@ from keras_sbn.runtime.host import assign_all, to_host
 _LIBRARIES = ("keras", "keras_sbn", "tensorflow", "jax", "jaxlib", "torch", "numpy", "builtins")
 _CONTAINERS = (dict, list, tuple, deque)
 _SCHEDULE = keras.optimizers.schedules.LearningRateSchedule
+_MODULES = ("keras.Layer", "torch.nn.Module")
+_OPTIMIZERS = ("keras.Optimizer", "torch.optim.Optimizer")
+_VARIABLES = ("keras.Variable", "tensorflow.Variable")
+_NUMPY = ("numpy.random.Generator", "numpy.random.RandomState")
+_GENERATORS = (*_NUMPY, "random.Random", "torch.Generator")
 _ABSENT = object()
 
 
@@ -67,7 +73,7 @@ def other_optimizers(model: keras.Model) -> list[Any]:
     """The Keras and torch optimizers that `model` holds besides the compiled one, as a GAN does."""
     compiled = getattr(model, "optimizer", None)
     known = set() if compiled is None else set(map(id, internals.optimizers_in(compiled)))
-    return [x for x in _parts(model) if _is_optimizer(x) and id(x) not in known]
+    return [x for x in _parts(model) if _is(x, *_OPTIMIZERS) and id(x) not in known]
 
 
 class Snapshot:
@@ -84,8 +90,8 @@ class Snapshot:
         self._optimizers = [_optimizer_reset(x) for x in other_optimizers(model)]
         known = {id(x) for v in tracked for x in (v, v.value)}
         parts = [x for x in _parts(model) if id(x) not in known]
-        self._variables = [(x, _to_host(x)) for x in parts if _is_variable(x)]
-        self._generators = [_generator_reset(x) for x in parts if _is_generator(x)]
+        self._variables = [(x, _to_host(x)) for x in parts if _is(x, *_VARIABLES)]
+        self._generators = [_generator_reset(x) for x in parts if _is(x, *_GENERATORS)]
         reset_by_fit = set(map(id, model.metrics))
         metrics = [x for x in parts if isinstance(x, keras.Metric) and id(x) not in reset_by_fit]
         self._metrics = [(v, _to_host(v)) for metric in metrics for v in metric.variables]
@@ -114,7 +120,7 @@ class Snapshot:
             if _is_data(now) and not _equal(now, value):
                 if value is _ABSENT:
                     delattr(part, name)
-                elif _is_torch(now, "nn", "Parameter"):
+                elif _is(now, "torch.nn.Parameter"):
                     now.data.copy_(value)
                 else:
                     setattr(part, name, _copied(value))
@@ -128,18 +134,18 @@ def _parts(model: keras.Model) -> Iterator[Any]:
     seen, queue = set(), [(model, 0)]
     while queue:
         value, depth = queue.pop()
-        if id(value) in seen or isinstance(value, str | Number | None):
+        if id(value) in seen or isinstance(value, str | Number | random.SystemRandom | None):
             continue
         seen.add(id(value))
-        if _is_variable(value) or _is_generator(value) or isinstance(value, keras.Metric):
+        if _is(value, *_VARIABLES, *_GENERATORS, "keras.Metric"):
             yield value
-        elif _is_optimizer(value):
+        elif _is(value, *_OPTIMIZERS):
             yield value
             inner = internals.optimizers_in(value) if isinstance(value, keras.Optimizer) else []
             queue += [
                 (x, 0) for part in inner for x in vars(part).values() if isinstance(x, _SCHEDULE)
             ]
-        elif _is_module(value):
+        elif _is(value, *_MODULES):
             yield value
             queue += [(item, 0) for item in vars(value).values()]
         elif isinstance(value, _CONTAINERS):
@@ -153,44 +159,27 @@ def _is_users(kind: type) -> bool:
     return kind.__module__.partition(".")[0] not in _LIBRARIES
 
 
-def _is_torch(value: Any, module: str, kind: str) -> bool:
-    torch = sys.modules.get("torch")
-    return torch is not None and isinstance(value, getattr(getattr(torch, module), kind))
-
-
-def _is_module(value: Any) -> bool:
-    return isinstance(value, keras.Layer) or _is_torch(value, "nn", "Module")
-
-
-def _is_optimizer(value: Any) -> bool:
-    return isinstance(value, keras.Optimizer) or _is_torch(value, "optim", "Optimizer")
-
-
-def _is_variable(value: Any) -> bool:
-    tf = sys.modules.get("tensorflow")
-    return isinstance(value, keras.Variable) or (tf is not None and isinstance(value, tf.Variable))
-
-
-def _is_generator(value: Any) -> bool:
-    torch = sys.modules.get("torch")
-    kinds = (np.random.Generator, np.random.RandomState, random.Random)
-    is_known = isinstance(value, kinds) or (torch and isinstance(value, torch.Generator))
-    return bool(is_known) and not isinstance(value, random.SystemRandom)
+def _is(value: Any, *kinds: str) -> bool:
+    """Whether `value` has one of these classes, without importing a framework to find out."""
+    for package, _, name in (kind.partition(".") for kind in kinds):
+        if package in sys.modules and isinstance(value, attrgetter(name)(sys.modules[package])):
+            return True
+    return False
 
 
 def _state_names(part: Any) -> list[str]:
     """A helper's attributes; or a module's buffers, and what the user's methods mention."""
-    if _is_variable(part) or _is_optimizer(part) or isinstance(part, keras.Metric | random.Random):
+    if _is(part, *_VARIABLES, *_OPTIMIZERS, *_GENERATORS, "keras.Metric"):
         return []
-    names = set() if _is_module(part) else set(getattr(part, "__dict__", ()))
-    for kind in filter(_is_users, type(part).__mro__ if _is_module(part) else ()):
+    names = set() if _is(part, *_MODULES) else set(getattr(part, "__dict__", ()))
+    for kind in filter(_is_users, type(part).__mro__ if _is(part, *_MODULES) else ()):
         for method in filter(inspect.isfunction, vars(kind).values()):
             names.update(inspect.unwrap(method).__code__.co_names)
-    if names and _is_module(part):
+    if names and _is(part, *_MODULES):
         names -= {"built", "stop_training", "training", *vars(keras.Layer(name="plain"))}
         # A method or property is not state, but a class's default for a counter is.
         names = {name for name in names if _is_data(getattr(type(part), name, None))}
-    if _is_torch(part, "nn", "Module"):
+    if _is(part, "torch.nn.Module"):
         names.update(name for name, _ in part.named_buffers(recurse=False))
     return sorted(names)
 
@@ -200,7 +189,7 @@ def _is_array(value: Any) -> bool:
         return value.dtype.kind in "biufc"
     # What a trace left behind has no value, and no later step can read it.
     is_traced = "Tracer" in type(value).__name__ or "Symbolic" in type(value).__name__
-    return keras.ops.is_tensor(value) and not (is_traced or _is_variable(value))
+    return keras.ops.is_tensor(value) and not (is_traced or _is(value, *_VARIABLES))
 
 
 def _items(container: Any) -> list[Any]:

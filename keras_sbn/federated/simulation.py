@@ -87,15 +87,13 @@ class Simulation(Federation):
     def model_for(self, client: str) -> keras.Model:
         """Loads the global weights and this client's local ones into the model, and returns it.
 
-        It is always the same model object. A client that has not trained yet has the initial
-        local weights.
+        It is always the same model object. A client that has not trained yet has the others' mean.
         """
         if client not in self._clients:
             raise ValueError(
                 f"`client` must be one of {list(self._clients)!s:.200}. Received: {client=}"
             )
-        self._warn_if_untrained([client])
-        self._weights.write(self._state.weights_of(client))
+        self._load(client)
         return self._model
 
     def model_for_new_site(self, x: Any) -> keras.Model:
@@ -109,8 +107,8 @@ class Simulation(Federation):
             x: The site's inputs, in any form that `recalibrate` takes. They should cover the
                 classes in about the proportions that the clients had.
         """
-        state = self._state
-        start_site(self._model, self._weights, self._strategy, state.weights, state.local, x)
+        start = self._state.weights_of(None, self._weights)
+        start_site(self._model, self._strategy, start, bool(self._state.local), x)
         return self._model
 
     def evaluate(self) -> dict[str, dict[str, float]]:
@@ -124,7 +122,7 @@ class Simulation(Federation):
             return scores
         finally:
             hidden.restore()
-            self._weights.write(self._state.weights)
+            self._load()
 
     def _exchange(self, task: Task, names: list[str]) -> Replies:
         if getattr(self._model, "optimizer", None) is not self._trainer.compiled_with:

@@ -5,7 +5,6 @@ network, in what stays on the client, and in how the client steps.
 """
 
 import math
-import warnings
 from numbers import Integral, Real
 from typing import Any
 
@@ -14,14 +13,14 @@ from keras import layers
 
 from keras_sbn.federated.hidden_state import Buffer
 from keras_sbn.federated.weights import Weights
-from keras_sbn.graph.finding import describe, sublayers
+from keras_sbn.graph.finding import describe, find_layers
 from keras_sbn.layers.affine_normalization import AffineNormalization
 from keras_sbn.layers.weight_standardization import WeightStandardized
 from keras_sbn.models.cnn import RELU_GAIN
 from keras_sbn.optimizers.adaptive_gradient_clipping import AdaptiveGradientClipping
 from keras_sbn.optimizers.proximal import Proximal
 from keras_sbn.surgery.norm_swaps import replace_batch_norm
-from keras_sbn.surgery.to_norm_free import option_advice, replaced_kinds, to_norm_free
+from keras_sbn.surgery.to_norm_free import to_norm_free, to_standardize
 
 # Each strategy's options, with their defaults.
 _OPTIONS: dict[str, dict[str, Any]] = {
@@ -90,8 +89,7 @@ class Strategy:
         self.name = name
         self.options = dict(_OPTIONS[name])
         # It only shapes the network, so it stays out of `options`, which a checkpoint must match.
-        self.all_convolutions = name == "fedwon" and options.pop("all_convolutions", False)
-        replaced_kinds(self.all_convolutions)  # refuses any value but True and False
+        self.all_convolutions = options.pop("all_convolutions", None) if name == "fedwon" else None
         for option, value in options.items():
             if option not in self.options:
                 known = [*self.options, *["all_convolutions"] * (name == "fedwon")]
@@ -103,7 +101,8 @@ class Strategy:
 
     def __repr__(self) -> str:
         options = "".join(f", {option}={value!r}" for option, value in self.options.items())
-        options += ", all_convolutions=True" if self.all_convolutions else ""
+        if self.all_convolutions is not None:
+            options += f", all_convolutions={self.all_convolutions}"
         return f"Strategy({self.name!r}{options})"
 
     def prepare(self, model: keras.Model) -> keras.Model:
@@ -117,10 +116,7 @@ class Strategy:
             model = to_norm_free(
                 model, all_convolutions=self.all_convolutions, gamma=RELU_GAIN, use_bias=True
             )
-        elif self.name == "fedwon" and not _find(model, WeightStandardized):
-            if advice := option_advice(sublayers(model)):
-                warnings.warn(f"'fedwon' standardizes nothing here. {advice}", stacklevel=2)
-        elif self.name in _STAND_INS and _find(model, layers.BatchNormalization):
+        elif self.name in _STAND_INS and find_layers(model, layers.BatchNormalization):
             model = replace_batch_norm(model, _STAND_INS[self.name], **self.options)
         if fault := _fault(self, model):
             raise ValueError(fault)
@@ -134,14 +130,12 @@ class Strategy:
         ]
 
 
-def as_strategy(strategy: Strategy | str, model: keras.Model) -> Strategy:
-    """`strategy` as a `Strategy`, having checked that `model` suits it."""
-    strategy = strategy if isinstance(strategy, Strategy) else Strategy(strategy)
+def check_model(strategy: Strategy, model: keras.Model) -> None:
+    """Raises unless `model` suits `strategy`."""
     if fault := _fault(strategy, model):
         changes_model = strategy.name in ("fedwon", *_STAND_INS)
         advice = f" Compile `{strategy!r}.prepare(model)` in its place." if changes_model else ""
         raise ValueError(fault + advice)
-    return strategy
 
 
 def shared_keys(strategy: Strategy, weights: Weights) -> list[str]:
@@ -178,26 +172,19 @@ def wrap_optimizer(strategy: Strategy, optimizer: Any, weights: Weights) -> Any:
 
 def _fault(strategy: Strategy, model: keras.Model) -> str | None:
     """Why `model` would make `strategy` another method than it claims to be, if it would."""
-    name, norms = strategy.name, _find(model, BATCH_NORMS)
+    name, norms = strategy.name, find_layers(model, BATCH_NORMS)
     start = f"Under '{name}', `model` must have"
     if name in ("silobn", "fixbn", "fedbn") and not norms:
         return f"{start} batch normalization, but {describe(model)} has none."
     if name in ("fedwon", *_STAND_INS) and norms:
         return f"{start} no batch normalization, but has {describe(norms[0])}."
-    if name in _STAND_INS and not _find(model, _STAND_INS[name]):
+    if name in _STAND_INS and not find_layers(model, _STAND_INS[name]):
         return f"{start} {_STAND_INS[name].__name__}, but {describe(model)} has none."
-    if name == "fedwon":
-        for stock, kind in replaced_kinds(strategy.all_convolutions).items():
-            if _find(model, stock) and not _find(model, kind):
-                only = f"{describe(model)} has only {stock.__name__}"
-                return f"{start} {kind.__name__} convolutions, but {only}."
+    for plain in to_standardize(model, strategy.all_convolutions) if name == "fedwon" else ():
+        if not any(x.stock_class is type(plain) for x in find_layers(model, WeightStandardized)):
+            kind = type(plain).__name__
+            return f"{start} WS{kind} convolutions, but {describe(model)} has only {kind}."
     return None
-
-
-def _find(model: keras.Model, kinds: Any) -> list[keras.Layer]:
-    if not isinstance(model, keras.Model):
-        raise TypeError(f"`model` must be a Keras model. Received: model={model!r}")
-    return [layer for layer in sublayers(model) if isinstance(layer, kinds)]
 
 
 def _checked(option: str, value: Any) -> Any:

@@ -15,9 +15,8 @@ from keras.optimizers import LossScaleOptimizer
 from keras_sbn.contexts.names import NamedContexts
 from keras_sbn.federated import hidden_state
 from keras_sbn.federated.accumulation import PENDING, Accumulation
-from keras_sbn.federated.aggregation import Update
+from keras_sbn.federated.aggregation import Update, counter_keys, rows_added
 from keras_sbn.federated.client import Client, is_dataset
-from keras_sbn.federated.context_weights import counter_keys, rows_added
 from keras_sbn.federated.epochs import fit_dataset, fit_rows, is_stock
 from keras_sbn.federated.strategy import BATCH_NORMS, Strategy, shared_keys, wrap_optimizer
 from keras_sbn.federated.weights import Arrays, Weights, non_finite, to_array
@@ -61,7 +60,6 @@ class Trainer:
         self._counters = counter_keys(weights, self.shared)
         self._optimizer, self._wrapper = _client_optimizer(model, weights, strategy)
         self._accumulation = Accumulation(self._optimizer)
-        self._warned: set[str] = set()
         self._fresh: list[tuple[keras.Variable, np.ndarray]] = []
         self._steps: dict[bool, list] = {False: [None], True: [None]}
 
@@ -102,9 +100,10 @@ class Trainer:
         if fault := non_finite(local):  # the server never sees these
             raise FloatingPointError(f"local {fault}")
         if not self._accumulation.has_stepped():
-            self._warn_once(
+            warnings.warn(
                 "A client had fewer batches in a round than `gradient_accumulation_steps`, and "
-                "took no step. Its gradients wait for its next round. Consider more `local_epochs`."
+                "took no step. Its gradients wait for its next round. Try more `local_epochs`.",
+                stacklevel=2,
             )
         return Update(shared, client.num_samples, loss, rows), local
 
@@ -112,11 +111,6 @@ class Trainer:
         """The state outside the model's weights, which no client may leave to the next."""
         buffers = [self.weights.variables[key] for key in self.weights.buffers]
         return hidden_state.Snapshot(self.model, [*self.model.variables, *buffers])
-
-    def _warn_once(self, message: str) -> None:
-        if message not in self._warned:
-            self._warned.add(message)
-            warnings.warn(message, stacklevel=2)
 
     def _count_steps(self) -> int:
         return int(to_host(getattr(self._optimizer, "iterations", 0)))
@@ -160,10 +154,11 @@ class Trainer:
             return fit_rows(self.model, data, orders, task.batch_size, seed)
         finally:
             if changed := self._hidden.restore():
-                self._warn_once(
+                warnings.warn(
                     f"Training changed {', '.join(changed)}, outside the model's weights. That is "
                     "undone after each client, so that none sees another's. Use `add_weight` for "
-                    "state that should last."
+                    "state that should last.",
+                    stacklevel=2,
                 )
 
 
@@ -193,12 +188,10 @@ def _client_optimizer(model: keras.Model, weights: Weights, strategy: Strategy) 
 
 def evaluate(model: keras.Model, client: Client) -> dict[str, float]:
     """The model's loss and metrics on the client's validation data; empty if it has none."""
-    data = client.validation_data
-    if data is None:
+    if client.validation_data is None:
         return {}
-    names = ("x", "y", "sample_weight")
-    arguments = dict(zip(names, data if isinstance(data, tuple | list) else [data], strict=False))
-    logs = model.evaluate(**arguments, verbose=0, return_dict=True)
+    x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(client.validation_data)
+    logs = model.evaluate(x, y, sample_weight=sample_weight, verbose=0, return_dict=True)
     return {name: float(np.mean(keras.ops.convert_to_numpy(x))) for name, x in logs.items()}
 
 

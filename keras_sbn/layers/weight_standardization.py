@@ -1,4 +1,4 @@
-"""What the convolutions with scaled weight standardization share.
+"""Convolutions with scaled weight standardization.
 
 Follows Brock et al., "Characterizing signal propagation to close the performance gap in
 unnormalized ResNets" (2021), whose layer FedWon (Zhuang and Lyu, 2023) uses in place of BN.
@@ -13,7 +13,20 @@ import keras
 from keras import ops
 
 from keras_sbn.ops import Tensor
-from keras_sbn.ops.weight_standardization import standardize_kernel
+
+
+def standardize_kernel(
+    kernel: Tensor, scale: Tensor | float, epsilon: float, filter_axes: int = 1
+) -> Tensor:
+    """`scale * (kernel - mean) / sqrt(max(N * variance, epsilon))` for each filter.
+
+    A filter is one index of the last `filter_axes` axes, and N is the number of weights in one.
+    """
+    filters = ops.reshape(kernel, (-1, math.prod(kernel.shape[-filter_axes:])))
+    centred = filters - ops.mean(filters, axis=0)
+    # N times the biased variance. The floor comes before the root, whose slope at 0 is infinite.
+    energy = ops.maximum(ops.sum(centred * centred, axis=0), epsilon)
+    return ops.reshape(centred * (scale * ops.rsqrt(energy)), kernel.shape)
 
 
 class WeightStandardized(keras.layers.Layer):
@@ -25,7 +38,12 @@ class WeightStandardized(keras.layers.Layer):
     lora_enabled = False
 
     def __init__(
-        self, *args: Any, gamma: float, use_gain: bool, epsilon: float, **kwargs: Any
+        self,
+        *args: Any,
+        gamma: float = 1.0,
+        use_gain: bool = True,
+        epsilon: float = 1e-4,
+        **kwargs: Any,
     ) -> None:
         super().__init__(*args, **kwargs)
         for name, value in (("gamma", gamma), ("epsilon", epsilon)):
@@ -102,20 +120,6 @@ class WeightStandardized(keras.layers.Layer):
 class WSConv(WeightStandardized):
     """Private base class of the 1D, 2D and 3D layers, which have `filters` and take LoRA."""
 
-    def __init__(
-        self,
-        filters: int,
-        kernel_size: int | tuple[int, ...],
-        *args: Any,
-        gamma: float = 1.0,
-        use_gain: bool = True,
-        epsilon: float = 1e-4,
-        **kwargs: Any,
-    ) -> None:
-        super().__init__(
-            filters, kernel_size, *args, gamma=gamma, use_gain=use_gain, epsilon=epsilon, **kwargs
-        )
-
     def build(self, input_shape: tuple[int | None, ...]) -> None:
         # LoRA's weights come last, as after `enable_lora`, so that a clone has the same order.
         lora_rank: int | None = self.lora_rank
@@ -147,3 +151,122 @@ class WSConv(WeightStandardized):
             inputs, padding = ops.pad(inputs, widths), "valid"
         strides = list(self.strides)
         return ops.conv(inputs, kernel, strides, padding, self.data_format, self.dilation_rate)
+
+
+@keras.saving.register_keras_serializable(package="keras_sbn")
+class WSConv2D(WSConv, keras.layers.Conv2D):
+    """A `Conv2D` whose filters are standardized on every call. It convolves with
+
+        gamma * gain * (kernel - mean) / sqrt(max(N * variance, epsilon))
+
+    where the mean and the biased variance are those of each output filter, and N is the number of
+    its weights. `kernel` stays the raw weight, on which initializers, regularizers and constraints
+    act; `standardized_kernel()` gives the above. `gain` follows `kernel` and `bias` in `weights`.
+
+    Under mixed precision, filters are standardized in float32 and then rounded. A LoRA update is
+    added before standardizing, and Keras rounds that sum first. `gain` and `bias` stay trainable
+    under LoRA. A filter of one weight standardizes to 0, and the layer warns when it is built so.
+
+    Args:
+        *args: `filters`, `kernel_size` and the other arguments of `Conv2D`, also by name.
+        gamma: A fixed, positive factor. `sqrt(2 / (1 - 1 / pi))`, or 1.71286, keeps the variance
+            of a ReLU network's activations the same from layer to layer.
+        use_gain: Whether to learn `gain`, one factor per filter, which starts at 1.
+        epsilon: The floor under `N * variance`, which keeps a constant filter finite.
+
+    Call arguments:
+        inputs: A tensor of shape `(batch, height, width, channels)`, or with its channels first.
+
+    Example:
+        ```python
+        import numpy as np
+        from keras_sbn import WSConv2D
+
+        layer = WSConv2D(16, 3, activation="relu", gamma=1.71286)
+        print(layer(np.ones((2, 8, 8, 3), "float32")).shape)  # (2, 6, 6, 16)
+        ```
+
+    Reference:
+        - [Brock et al., 2021](https://arxiv.org/abs/2101.08692)
+    """
+
+    stock_class = keras.layers.Conv2D
+
+
+@keras.saving.register_keras_serializable(package="keras_sbn")
+class WSConv1D(WSConv, keras.layers.Conv1D):
+    """A `Conv1D` that also takes the arguments of `WSConv2D`, and is standardized in the same way.
+
+    Call arguments:
+        inputs: A tensor of shape `(batch, steps, channels)`, or with its channels first.
+
+    Example:
+        ```python
+        import numpy as np
+        from keras_sbn import WSConv1D
+
+        layer = WSConv1D(16, 5, padding="causal")
+        print(layer(np.ones((2, 24, 8), "float32")).shape)  # (2, 24, 16)
+        ```
+
+    Reference:
+        - [Brock et al., 2021](https://arxiv.org/abs/2101.08692)
+    """
+
+    stock_class = keras.layers.Conv1D
+
+
+@keras.saving.register_keras_serializable(package="keras_sbn")
+class WSConv3D(WSConv, keras.layers.Conv3D):
+    """A `Conv3D` that also takes the arguments of `WSConv2D`, and is standardized in the same way.
+
+    Call arguments:
+        inputs: A tensor of shape `(batch, *three sizes, channels)`, or with its channels first.
+
+    Example:
+        ```python
+        import numpy as np
+        from keras_sbn import WSConv3D
+
+        layer = WSConv3D(8, 3)
+        print(layer(np.ones((2, 4, 4, 4, 1), "float32")).shape)  # (2, 2, 2, 2, 8)
+        ```
+
+    Reference:
+        - [Brock et al., 2021](https://arxiv.org/abs/2101.08692)
+    """
+
+    stock_class = keras.layers.Conv3D
+
+
+@keras.saving.register_keras_serializable(package="keras_sbn")
+class WSDepthwiseConv2D(WeightStandardized, keras.layers.DepthwiseConv2D):
+    """A `DepthwiseConv2D` that also takes the arguments of `WSConv2D`, and is standardized alike.
+
+    The kernel's shape is `(height, width, channels, depth_multiplier)`. A filter is the
+    `height * width` weights of one output channel, and is also one unit for
+    `AdaptiveGradientClipping`.
+
+    Call arguments:
+        inputs: A tensor of shape `(batch, height, width, channels)`, or with its channels first.
+
+    Example:
+        ```python
+        import numpy as np
+        from keras_sbn import WSDepthwiseConv2D
+
+        layer = WSDepthwiseConv2D(3, depth_multiplier=2)
+        print(layer(np.ones((2, 8, 8, 3), "float32")).shape)  # (2, 6, 6, 6)
+        ```
+
+    Reference:
+        - [Brock et al., 2021](https://arxiv.org/abs/2101.08692)
+    """
+
+    stock_class = keras.layers.DepthwiseConv2D
+    filter_axes = 2
+
+    def _convolve(self, inputs: Tensor, kernel: Tensor) -> Tensor:
+        return ops.depthwise_conv(
+            inputs, kernel, self.strides, self.padding, self.data_format, self.dilation_rate
+        )

@@ -10,9 +10,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import keras
+from keras import ops
 
 from keras_sbn.ops import Tensor
-from keras_sbn.optimizers.clipping import clip_by_unit
 from keras_sbn.optimizers.exclusion import Exclusion, group_by_layer
 from keras_sbn.optimizers.wrapper import OptimizerWrapper
 
@@ -92,7 +92,7 @@ class AdaptiveGradientClipping(OptimizerWrapper):
 
     def build(self, variables: Sequence[Any]) -> None:
         groups = group_by_layer(variables)
-        owners = [group.name for group in groups]
+        owners = [name for name, _ in groups]
         if unknown := [name for name in self.exclude if name not in owners]:
             raise ValueError(
                 "`exclude` must name layers that have trainable weights of their own: "
@@ -129,3 +129,24 @@ class AdaptiveGradientClipping(OptimizerWrapper):
             for i, name in enumerate(optimizer.exclude)
         )
         return optimizer
+
+
+def clip_by_unit(
+    gradient: Tensor, weight: Tensor, threshold: float, epsilon: float, unit_axes: int = 1
+) -> Tensor:
+    """Caps each unit's gradient norm at `threshold * max(its weight norm, epsilon)`.
+
+    A unit is one index of the last `unit_axes` axes; a vector or a scalar is one unit.
+    """
+    dtype = ops.dtype(gradient)
+    # Squares overflow in half precision.
+    precision = "float64" if dtype == "float64" else "float32"
+    gradient, weight = ops.cast(gradient, precision), ops.cast(weight, precision)
+    limit = threshold * ops.maximum(_unit_norm(weight, unit_axes), epsilon)
+    factor = limit / ops.maximum(_unit_norm(gradient, unit_axes), limit)
+    return ops.cast(gradient * factor, dtype)
+
+
+def _unit_norm(x: Tensor, unit_axes: int) -> Tensor:
+    within = tuple(range(len(x.shape) - unit_axes))
+    return ops.sqrt(ops.sum(ops.square(x), axis=within or None))

@@ -6,31 +6,23 @@ parts: those name its layer and itself, and two layers of one model can have the
 
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import keras
 
-
-@dataclass
-class Group:
-    """The variables of one layer, as places in the optimizer's list."""
-
-    name: str
-    indices: list[int] = field(default_factory=list)
+# A layer's name, and the places of its variables in the optimizer's list.
+Group = tuple[str, list[int]]
 
 
 def group_by_layer(variables: Sequence[Any]) -> list[Group]:
     groups: list[Group] = []
-    taken: set[str] = set()
     for index, variable in enumerate(variables):
-        scope, _, name = getattr(variable, "path", variable.name).rpartition("/")
-        owner = scope.rpartition("/")[2]
-        if not groups or groups[-1].name != owner or name in taken:
-            groups.append(Group(owner))
-            taken = set()
-        groups[-1].indices.append(index)
-        taken.add(name)
+        owner = getattr(variable, "path", variable.name).rpartition("/")[0].rpartition("/")[2]
+        last, indices = groups[-1] if groups else (None, [])
+        if owner != last or variable.name in [variables[i].name for i in indices]:
+            groups.append((owner, []))
+        groups[-1][1].append(index)
     return groups
 
 
@@ -59,15 +51,15 @@ class Exclusion:
 
     def find(self, variables: Sequence[Any], groups: list[Group]) -> list[int]:
         """The indices of the layer's weights in `variables`."""
-        named = [group for group in groups if group.name == self.name]
+        named = [indices for name, indices in groups if name == self.name]
         own = {id(weight) for weight in self.layer.weights} if self.layer is not None else set()
-        indices = [i for group in named for i in group.indices if id(variables[i]) in own]
+        indices = [i for group in named for i in group if id(variables[i]) in own]
         if indices:
-            self.place = next(n for n, group in enumerate(named) if indices[0] in group.indices)
+            self.place = next(n for n, group in enumerate(named) if indices[0] in group)
             return indices
         if len(named) > 1 and not (self.place is not None and self.place < len(named)):
-            self.place = self._choose([_shapes(variables[i] for i in g.indices) for g in named])
-        return named[self.place if len(named) > 1 and self.place else 0].indices
+            self.place = self._choose([_shapes(variables[i] for i in g) for g in named])
+        return named[self.place if len(named) > 1 and self.place else 0]
 
     def _choose(self, candidates: list[list[list[int]]]) -> int:
         wanted = self.hint()["shapes"]

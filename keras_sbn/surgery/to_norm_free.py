@@ -1,6 +1,6 @@
 """FedWon's recipe (Zhuang and Lyu): no BN, and convolutions with standardized weights."""
 
-import warnings
+import math
 from typing import Any
 
 import keras
@@ -12,46 +12,35 @@ from keras_sbn.graph.inlining import inline, is_weightless
 from keras_sbn.graph.rewriter import Rewriter
 from keras_sbn.graph.steps import is_graph, needed
 from keras_sbn.layers.sbn.layer import SupervisedBatchNormalization
-from keras_sbn.layers.weight_standardization import WeightStandardized
-from keras_sbn.layers.ws_conv1d import WSConv1D
-from keras_sbn.layers.ws_conv2d import WSConv2D
-from keras_sbn.layers.ws_conv3d import WSConv3D
-from keras_sbn.layers.ws_depthwise_conv2d import WSDepthwiseConv2D
+from keras_sbn.layers.weight_standardization import (
+    WeightStandardized,
+    WSConv1D,
+    WSConv2D,
+    WSConv3D,
+    WSDepthwiseConv2D,
+)
 from keras_sbn.runtime.host import copy_weights
 
 _STANDARDIZED = {x.stock_class: x for x in (WSConv1D, WSConv2D, WSConv3D, WSDepthwiseConv2D)}
 _FIXED = {"name", "filters", "kernel_size", "groups", "depth_multiplier", "lora_rank"}
-_CONVOLUTIONS = (
-    layers.Conv1D,
-    layers.Conv2D,
-    layers.Conv3D,
-    layers.Conv1DTranspose,
-    layers.Conv2DTranspose,
-    layers.Conv3DTranspose,
-    layers.DepthwiseConv1D,
-    layers.DepthwiseConv2D,
-    layers.SeparableConv1D,
-    layers.SeparableConv2D,
-    layers.ConvLSTM1D,
-    layers.ConvLSTM2D,
-    layers.ConvLSTM3D,
-)
+_CONVOLUTIONS = tuple(kind for name, kind in vars(layers).items() if "Conv" in name)
 
 
 def to_norm_free(
-    model: keras.Model, *, all_convolutions: bool = False, **conv_args: Any
+    model: keras.Model, *, all_convolutions: bool | None = None, **conv_args: Any
 ) -> keras.Model:
-    """Returns a copy of `model` without BN, and with `WSConv2D` in the place of `Conv2D`.
+    """Returns a copy of `model` without BN, and with standardized convolutions such as `WSConv2D`.
 
     Kernels, biases and all other weights are copied, but the copy computes another function and
-    must be trained. A convolution that loses its BN and is not replaced is named in a warning.
-    Separable and transposed ones, `DepthwiseConv1D` and subclasses are never replaced. A BN that
-    is an output becomes an `Identity`, which keeps the output's name.
+    must be trained. A convolution with a single weight per filter stays as it is. A BN that is an
+    output becomes an `Identity`, which keeps the output's name.
 
     Args:
         model: A built model without SBN layers. It is left as it was.
-        all_convolutions: Whether `Conv1D`, `Conv3D` and `DepthwiseConv2D` are replaced too, by
-            `WSConv1D`, `WSConv3D` and `WSDepthwiseConv2D`.
+        all_convolutions: True replaces `Conv1D`, `Conv2D`, `Conv3D` and `DepthwiseConv2D`, and
+            False only `Conv2D`. Either leaves the other kinds, and subclasses, as they are. None
+            refuses a model in which one of those would lose its BN. Otherwise it means True,
+            except for a network of `Conv2D` layers in which no other kind has a BN.
         **conv_args: Arguments of the new layers, which override those taken from the old ones. A
             convolution before a BN often has no bias, and `use_bias=True` adds one.
 
@@ -67,20 +56,17 @@ def to_norm_free(
         assert isinstance(result.get_layer("conv_1"), keras_sbn.WSConv1D)
         ```
     """
-    kinds = replaced_kinds(all_convolutions)
     if supervised := find_layers(model, SupervisedBatchNormalization):
         raise ValueError(
             f"Argument `model` must hold no SBN layer, but has {describe(supervised[0])}. "
             "Pass it through `fold` first."
         )
-    found = find_layers(model, (layers.BatchNormalization, *kinds))
-    norms = [x for x in found if isinstance(x, layers.BatchNormalization)]
-    convolutions = [x for x in found if type(x) in kinds]
+    norms = find_layers(model, layers.BatchNormalization)
+    convolutions = to_standardize(model, all_convolutions)
     if not norms and not convolutions:
-        names = " or ".join(kind.__name__ for kind in kinds)
         raise ValueError(
             f"Argument `model` must hold a layer to replace, but {describe(model)} has no "
-            f"BatchNormalization or {names}. {option_advice(sublayers(model))}".strip()
+            f"BatchNormalization, and no convolution to standardize with {all_convolutions=}."
         )
     if fixed := conv_args.keys() & _FIXED:
         raise ValueError(
@@ -96,30 +82,32 @@ def to_norm_free(
         copy_weights(old, new)
         if "trainable" in conv_args:
             new.trainable = conv_args["trainable"]
-
-    # With nothing standardized, every convolution is worth naming, wherever the BN stood.
-    suspects = (_normalized(model) if convolutions else sublayers(model)) if norms else []
-    bare = [x for x in suspects if isinstance(x, _CONVOLUTIONS) and x not in standardized]
-    if bare := [x for x in bare if not isinstance(x, WeightStandardized)]:
-        warnings.warn(
-            f"{option_advice(bare)} These convolutions lose their BatchNormalization and are not "
-            f"standardized: {', '.join(map(describe, bare))}.".strip(),
-            stacklevel=2,
-        )
     return result
 
 
-def replaced_kinds(all_convolutions: bool) -> dict[type[layers.Layer], Any]:
-    """Each Keras convolution that is replaced, and the class that takes its place."""
-    if not isinstance(all_convolutions, bool):
-        raise ValueError(f"`all_convolutions` must be True or False. Received: {all_convolutions=}")
-    return _STANDARDIZED if all_convolutions else {layers.Conv2D: WSConv2D}
+def to_standardize(model: keras.Model, all_convolutions: bool | None) -> list[layers.Layer]:
+    """The convolutions that `to_norm_free` replaces."""
+    if not isinstance(all_convolutions, bool | None):
+        raise ValueError(
+            f"`all_convolutions` must be a bool or None. Received: {all_convolutions=}"
+        )
+    found = [x for x in find_layers(model, _CONVOLUTIONS) if not isinstance(x, WeightStandardized)]
+    if all_convolutions is None:
+        others = [x for x in _normalized(model) if x in found and type(x) is not layers.Conv2D]
+        if bare := [x for x in others if type(x) not in _STANDARDIZED]:
+            raise ValueError(
+                "These convolutions would lose their BatchNormalization, and cannot be "
+                f"standardized: {', '.join(map(describe, bare))}. Write them with other layers, or "
+                "pass `all_convolutions=True` to convert the model all the same."
+            )
+        all_convolutions = bool(others) or not find_layers(model, layers.Conv2D)
+    kinds = _STANDARDIZED if all_convolutions else [layers.Conv2D]
+    return [x for x in found if type(x) in kinds and not _has_single_weights(x)]
 
 
-def option_advice(left: list[layers.Layer]) -> str:
-    """A sentence that names the option, if it would replace any of the layers that were `left`."""
-    names = [k.__name__ for k in _STANDARDIZED if k is not layers.Conv2D and k in map(type, left)]
-    return f"Pass `all_convolutions=True` to standardize {', '.join(names)} too." if names else ""
+def _has_single_weights(layer: layers.Layer) -> bool:
+    axes = _STANDARDIZED[type(layer)].filter_axes
+    return layer.built and math.prod(layer.kernel.shape[:-axes]) == 1
 
 
 def _standardized(old: layers.Layer, conv_args: dict[str, Any]) -> WeightStandardized:
@@ -138,7 +126,7 @@ def _normalized(model: keras.Model) -> list[layers.Layer]:
     The order of calls within a custom layer is unknown, so it stands for all that it holds.
     """
     if not is_graph(model):
-        return sublayers(model)
+        return sublayers(model) if find_layers(model, layers.BatchNormalization) else []
 
     def parts(operation: Any) -> list[Any]:
         return [operation, *sublayers(operation)] if isinstance(operation, layers.Layer) else []

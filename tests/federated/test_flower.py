@@ -184,7 +184,8 @@ def test_rows_per_context_reach_the_server_and_are_checked(strategy, tmp_path):
     server = FlowerServer(grid, model, ["a", "b"], strategy, rounds=2)
     server.run(until=1)
     Simulation(expected, by_context(), strategy, rounds=1).run()
-    assert_weights(model.get_weights(), expected.get_weights())
+    shared = Strategy(strategy).shared_weights
+    assert_weights(*([weight.numpy() for weight in shared(each)] for each in (model, expected)))
 
     def tamper(name, reply):
         if name == "a":

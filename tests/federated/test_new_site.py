@@ -46,8 +46,8 @@ def test_what_cannot_be_done_is_said_and_changes_nothing(tmp_path):
     run = Simulation(model, clients("a", "b"), "fedbn", rounds=1, fraction=0.5, checkpoint=path)
     run.run()
     (idle,) = {"a", "b"} - set(run.history[0]["clients"])
-    with pytest.warns(UserWarning, match=f"initial statistics: .'{idle}'.*model_for_new_site"):
-        before = run.model_for(idle).get_weights()
+    before = model.get_weights()
+    assert_weights(run.model_for(idle).get_weights(), before)
     with pytest.raises(ValueError, match="`x`"):
         run.model_for_new_site(X[:, :2])
     assert_weights(model.get_weights(), before)
@@ -59,7 +59,7 @@ def test_what_cannot_be_done_is_said_and_changes_nothing(tmp_path):
     saved = checkpoints.load(path)
     saved.local = {}  # as a Flower server writes it
     checkpoints.save(path, saved)
-    with pytest.warns(UserWarning, match="starts from their initial values"):
+    with pytest.raises(ValueError, match="no client's value is at hand"):
         load_weights(model, path, new_site=X)
     with pytest.raises(ValueError, match=r"run\.npz lacks the local weights of"):
         Simulation(model, clients("a", "b"), "fedbn", rounds=2, fraction=0.5, checkpoint=path)

@@ -3,7 +3,7 @@ import contextlib
 import keras
 import pytest
 
-from keras_sbn.federated import seeding
+from keras_sbn.federated import epochs
 from tests.running import BACKEND
 
 pytestmark = pytest.mark.skipif(BACKEND != "torch", reason="only torch has global generators")
@@ -41,9 +41,9 @@ def test_the_device_in_use_is_seeded_and_then_restored(name, kind, monkeypatch):
     device, module, host = torch.device(name), kind(), torch.get_rng_state()
     real = torch.get_device_module(device)
     assert all(hasattr(real, member) for member in dir(kind) if not member.startswith("_"))
-    monkeypatch.setattr(seeding, "_devices", lambda model: {device})
+    monkeypatch.setattr(epochs, "_devices", lambda model: {device})
     monkeypatch.setattr(torch, "get_device_module", lambda device: module)
-    with seeding.global_seed(None, 7) as (callback,):
+    with epochs.global_seed(None, 7) as (callback,):
         callback.on_train_begin({})
         assert module.states == {0: "first", 1: "second", device.index: 7}
         assert torch.initial_seed() == 7
@@ -52,6 +52,6 @@ def test_the_device_in_use_is_seeded_and_then_restored(name, kind, monkeypatch):
 
 def test_the_devices_are_those_of_the_weights_and_of_new_tensors():
     model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)])
-    assert seeding._devices(model) == {model.weights[0].value.device}
+    assert epochs._devices(model) == {model.weights[0].value.device}
     with keras.device("meta"):
-        assert "meta" in {device.type for device in seeding._devices(model)}
+        assert "meta" in {device.type for device in epochs._devices(model)}

@@ -88,14 +88,13 @@ def test_an_unusable_update_is_rejected_by_name(fault, without_b, monkeypatch):
         return update, local
 
     monkeypatch.setattr(Trainer, "train", spoiled)
-    model = with_bn()
-    initial = model.get_weights()
-    run = Simulation(model, clients(*"abc"), "fedbn", rounds=1)
+    run = Simulation(with_bn(), clients(*"abc"), "fedbn", rounds=1)
     with pytest.warns(UserWarning, match=f"Round 1 left out client 'b': .*{reason}"):
         run.run()
     assert list(run.history[0]["rejected"]) == ["b"]
     assert_weights(run.model_for("c").get_weights(), without_b)
-    assert_weights(run.model_for("b").get_weights()[:4], initial[:4])  # its BN did not move
+    a, b, c = (run.model_for(name).get_weights()[2] for name in "abc")
+    np.testing.assert_allclose(b, (a + c) / 2, atol=1e-6)  # nothing is kept of its training
 
 
 @pytest.mark.parametrize("strategy", ["fedavg", "standalone"])

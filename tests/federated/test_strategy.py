@@ -59,7 +59,7 @@ def test_exactly_these_weights_are_shared(name):
     for i, variable in enumerate(model.weights):
         is_shared = label(variable) in SHARED[name]
         assert np.array_equal(a[i], b[i]) == is_shared, label(variable)
-        assert np.array_equal(server[i], a[i] if is_shared else initial[i])
+        np.testing.assert_allclose(server[i], (a[i] + b[i]) / 2, atol=1e-6)
         assert not np.array_equal(a[i], initial[i])
 
 
@@ -207,25 +207,23 @@ def test_prepare_reaches_into_custom_layers(is_subclassed):
 
     # Two weights standardize to plus and minus 1 / sqrt(2).
     slope = np.sign(kernel[0] - kernel[1]) * np.sqrt(1 / (1 - 1 / np.pi))
-    free = Strategy("fedwon", all_convolutions=True).prepare(model)
+    free = Strategy("fedwon").prepare(model)
     assert_weights([to_numpy(free(x, training=True))], [(x[:, :2] - x[:, 1:]) * slope], atol=1e-5)
-    with pytest.warns(UserWarning, match="`all_convolutions=True`.*: 'hidden'"):
-        Strategy("fedwon").prepare(model)
     assert type(model.layers[0].norms[0]) is layers.BatchNormalization
 
 
-def test_fedwon_standardizes_other_convolutions_on_request(tmp_path):
+def test_fedwon_standardizes_other_convolutions_unless_told_not_to(tmp_path):
     def network(*norms):
         return compiled(layers.Reshape((3, 1)), layers.Conv1D(2, 2), *norms, layers.Flatten())
 
-    strategy = Strategy("fedwon", all_convolutions=True)
+    strategy, only_2d = Strategy("fedwon"), Strategy("fedwon", all_convolutions=False)
     for model in (network(layers.BatchNormalization()), network()):
-        with pytest.warns(UserWarning, match="`all_convolutions=True`"):
-            assert type(Strategy("fedwon").prepare(model).layers[1]) is layers.Conv1D
+        assert type(only_2d.prepare(model).layers[1]) is layers.Conv1D
         free = strategy.prepare(model)
         assert type(free.layers[1]) is WSConv1D and strategy.prepare(free) is free
-    with pytest.raises(ValueError, match=r"WSConv1D convolutions.*all_convolutions=True\).prepare"):
+    with pytest.raises(ValueError, match=r"WSConv1D convolutions.*prepare"):
         Simulation(model, clients("a"), strategy, rounds=1)
-    free.compile("sgd", "mse")
-    for rounds, each in enumerate(["fedwon", strategy], start=1):
-        Simulation(free, clients("a"), each, rounds=rounds, checkpoint=tmp_path / "run").run()
+    for rounds, each in enumerate([only_2d, "fedwon"], start=1):  # A file with Conv1D resumes.
+        run = Simulation(model, clients("a"), each, rounds=rounds, checkpoint=tmp_path / "run")
+        run.run()
+    assert len(run.history) == 2

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 from keras import ops
 
-from keras_sbn.layers.ws_conv2d import WSConv2D
+from keras_sbn import WSConv2D
 
 RNG = np.random.default_rng(0)
 X = RNG.normal(size=(3, 6, 6, 4)).astype("float32")

@@ -1,5 +1,3 @@
-import warnings
-
 import keras
 import numpy as np
 import pytest
@@ -7,6 +5,7 @@ from keras import layers
 from keras.layers import BatchNormalization as BN
 
 from keras_sbn import WSConv1D, WSConv2D, WSConv3D, WSDepthwiseConv2D
+from keras_sbn.layers.weight_standardization import WeightStandardized
 from keras_sbn.surgery.to_norm_free import to_norm_free
 from tests.surgery.networks import (
     assert_close,
@@ -29,9 +28,7 @@ def test_the_result_is_the_standardized_network_without_bn(tmp_path):
     conv = layers.Conv2D(4, 1, activation="relu", name="conv")
     model = scramble(keras.Sequential([keras.Input(SHAPE), conv, BN(), layers.Dense(4)]))
     weights = model.get_weights()
-    with warnings.catch_warnings():
-        warnings.simplefilter("error", UserWarning)
-        result = to_norm_free(model, gamma=1.7)
+    result = to_norm_free(model, gamma=1.7)
 
     assert isinstance(result, keras.Sequential)
     assert [type(layer) for layer in result.layers] == [WSConv2D, layers.Dense]
@@ -55,7 +52,7 @@ def test_nested_shared_and_frozen_layers_and_output_names():
     assert_close(run(result, X), run(new, run(new, X)))
 
 
-def test_other_convolutions_that_lose_their_bn_are_named():
+def test_a_convolution_that_would_lose_its_bn_and_cannot_be_standardized_is_refused():
     model = chain(
         layers.DepthwiseConv2D(1, name="direct"),
         BN(),
@@ -67,8 +64,17 @@ def test_other_convolutions_that_lose_their_bn_are_named():
         chain(BN(), shape=SHAPE),
         shape=SHAPE,
     )
-    with pytest.warns(UserWarning, match=r": 'direct' \(\w+\), 'far' \(\w+\)\.$"):
+    with pytest.raises(ValueError, match=r"standardized: 'far' .Conv2DTranspose.\. Write"):
         to_norm_free(model)
+    result = to_norm_free(model, all_convolutions=True)
+    assert [layer.name for layer in of_kind(result, WeightStandardized)] == ["standardized"]
+
+
+def test_a_filter_of_one_weight_is_left_as_it_is():
+    model = chain(layers.Conv2D(3, 1), BN(), layers.Conv2D(2, 1), shape=(4, 4, 1))
+    result = to_norm_free(model)
+    assert [type(layer) for layer in result.layers[1:]] == [layers.Conv2D, WSConv2D]
+    assert run(result, X[..., :1]).std(axis=0).min() > 0.01
 
 
 @pytest.mark.parametrize(
@@ -79,23 +85,19 @@ def test_other_convolutions_that_lose_their_bn_are_named():
         (WSDepthwiseConv2D, (2,), SHAPE),
     ],
 )
-def test_other_kinds_are_replaced_on_request(kind, args, shape):
+def test_other_kinds_are_replaced_unless_that_is_turned_off(kind, args, shape):
     conv = kind.stock_class(*args, use_bias=False, name="conv")
     model = chain(conv, BN(), shape=shape)
-    with pytest.warns(UserWarning, match="`all_convolutions=True`.*: 'conv'"):
-        assert type(to_norm_free(model).get_layer("conv")) is kind.stock_class
-    with pytest.raises(ValueError, match="Pass `all_convolutions=True`"):
-        to_norm_free(chain(conv, shape=shape))
-    with warnings.catch_warnings():
-        warnings.simplefilter("error", UserWarning)
-        result = to_norm_free(model, all_convolutions=True, use_bias=True, kernel_regularizer="l2")
+    assert type(to_norm_free(model, all_convolutions=False).get_layer("conv")) is kind.stock_class
+    assert type(to_norm_free(chain(conv, shape=shape)).get_layer("conv")) is kind
+    result = to_norm_free(model, use_bias=True, kernel_regularizer="l2")
     new = result.get_layer("conv")
     assert type(new) is kind and new.use_bias and len(result.losses) == 1
     assert_close(new.kernel.numpy(), conv.kernel.numpy())
 
 
 def test_errors():
-    with pytest.raises(ValueError, match="has no BatchNormalization or Conv2D"):
+    with pytest.raises(ValueError, match="has no BatchNormalization, and no convolution"):
         to_norm_free(chain(layers.Dense(4)))
     with pytest.raises(ValueError, match="`fold` first"):
         to_norm_free(sbn_mlp())
