@@ -9,15 +9,16 @@ import numpy as np
 
 from keras_sbn.adaptation.estimator import Estimate, estimate
 from keras_sbn.adaptation.forward_pass import most_rows, row_shapes
-from keras_sbn.adaptation.inputs import Inputs, finite_rows
+from keras_sbn.adaptation.knowledge import Knowledge
 from keras_sbn.adaptation.report import Report
 from keras_sbn.adaptation.sampling import Window
-from keras_sbn.adaptation.slots import Slots, State
 from keras_sbn.contexts.names import Name, check_named, read_names
-from keras_sbn.runtime.host import count_rows, take_rows, to_host
+from keras_sbn.contexts.table import State, Table
+from keras_sbn.runtime.host import count_rows, take_rows
 from keras_sbn.runtime.sampling import Sample
 from keras_sbn.runtime.streaming import is_data_set
 from keras_sbn.statistics.labels import check_labels
+from keras_sbn.statistics.rows import finite_rows, read_parts
 
 # Past this, the windows that were updated longest ago are dropped. Their statistics stay.
 _WINDOW_BYTES = 2**28
@@ -31,13 +32,16 @@ class Windows:
     """The window of each stream, in bounded memory. None of it is ever saved."""
 
     def __init__(self) -> None:
+        self.clear()
+
+    def clear(self) -> None:
         self._windows: dict[Name, Window] = {}
         self._bytes = 0
 
     def get(self, name: Name) -> Window | None:
         return self._windows.get(name)
 
-    def put(self, name: Name, window: Window | None) -> None:
+    def put(self, name: Name, window: Window | None = None) -> None:
         if (old := self._windows.pop(name, None)) is not None:
             self._bytes -= old.bytes
         if window is not None:
@@ -56,9 +60,9 @@ class Change:
     window: Window | None = None
 
 
-def adapt(slots: Slots, inputs: Inputs, x: Any, context: Any, y: Any) -> dict[Name, Change]:
-    changes, labels = {}, _check_labels(slots, inputs, x, y)
-    for name, parts in _by_name(inputs, x, context, labels):
+def adapt(knowledge: Knowledge, x: Any, context: Any, y: Any) -> dict[Name, Change]:
+    changes, labels = {}, _check_labels(knowledge, x, y)
+    for name, parts in _by_name(knowledge.table, x, context, labels):
         sample, dropped, last = Sample(lambda rows: most_rows(rows[0])), 0, None
         for rows, known, bad in parts:
             _check_shapes(name, last, rows)
@@ -66,32 +70,30 @@ def adapt(slots: Slots, inputs: Inputs, x: Any, context: Any, y: Any) -> dict[Na
             dropped, last = dropped + bad, rows
         _check_any(name, sample.seen)
         rows, known = sample.rows()
-        start = slots.passes.stored(slots.names.pooled)
-        found = estimate(slots, rows, slots.own_id(name), start, known)
-        report = _report(slots, name, found, dropped)
-        changes[name] = Change(report, slots.measured(name, found.statistics, found.rows))
+        start = knowledge.passes.stored(knowledge.table.pooled)
+        found = estimate(knowledge, rows, knowledge.table.own_id(name), start, known)
+        report = _report(knowledge, name, found, dropped)
+        changes[name] = Change(report, _state(knowledge, name, found.statistics, found.rows))
     return changes
 
 
-def update(
-    slots: Slots, inputs: Inputs, windows: Windows, x: Any, context: Any
-) -> dict[Name, Change]:
+def update(knowledge: Knowledge, windows: Windows, x: Any, context: Any) -> dict[Name, Change]:
     changes = {}
-    for name, parts in _by_name(inputs, x, context, None):
-        own, dropped = slots.own_id(name), 0
-        earlier = int(slots.rows[own]) if name in slots.names.ids else 0
-        before = window = windows.get(name) or Window(slots.passes.stored(own), earlier)
+    for name, parts in _by_name(knowledge.table, x, context, None):
+        own, dropped = knowledge.table.own_id(name), 0
+        earlier = int(knowledge.table.rows[own]) if name in knowledge.table.ids else 0
+        before = window = windows.get(name) or Window(knowledge.passes.stored(own), earlier)
         for rows, _, bad in parts:
             _check_shapes(name, window.x, rows)
             window, dropped = window.with_rows(rows), dropped + bad
         # A stream that is under way outlives a call in which every row is left out.
         _check_any(name, window.count)
         if window.count > before.count and window.is_due:
-            found = estimate(slots, window.x, own, window.start)
-            report = _report(slots, name, found, dropped)
+            found = estimate(knowledge, window.x, own, window.start)
+            report = _report(knowledge, name, found, dropped)
             window = window.solved(found, report)
             changes[name] = Change(
-                report, slots.measured(name, found.statistics, window.total), window
+                report, _state(knowledge, name, found.statistics, window.total), window
             )
         else:
             notes = [
@@ -105,46 +107,52 @@ def update(
 
 
 def _by_name(
-    inputs: Inputs, x: Any, context: Any, labels: np.ndarray | None
+    table: Table, x: Any, context: Any, labels: np.ndarray | None
 ) -> Iterator[tuple[Name, Iterator[tuple[list[Any], np.ndarray | None, int]]]]:
     """For each name, its finite rows in parts, with their labels and the number left out."""
 
     def parts(x: Any, labels: np.ndarray | None) -> Iterator[tuple[Any, Any, int]]:
-        start = 0
-        for part in inputs.parts(x):
+        for part, known in read_parts(table, x, labels):
             finite = finite_rows(part)
-            known = None if labels is None else labels[start : start + len(finite)]
-            start += len(finite)
-            part, known = take_rows((part, known), np.flatnonzero(finite))
-            yield part, known, int((~finite).sum())
+            known = None if labels is None else known
+            yield *take_rows((part, known), np.flatnonzero(finite)), int((~finite).sum())
 
     names, index = read_names(context)
     if not index.ndim:
         yield check_named(names)[0], parts(x, labels)
         return
-    flat = inputs.on_host(x)
-    names, index = read_names(context, count_rows(flat, "x"))
+    flat = table.contexts.check(x)
+    names, index = read_names(context, count_rows((flat, labels), "x, y"))
     groups = np.split(np.argsort(index, kind="stable"), np.cumsum(np.bincount(index))[:-1])
     for name, rows in zip(check_named(names), groups, strict=True):
         yield name, parts(*take_rows((flat, labels), rows))
 
 
-def _check_labels(slots: Slots, inputs: Inputs, x: Any, y: Any) -> np.ndarray | None:
+def _check_labels(knowledge: Knowledge, x: Any, y: Any) -> np.ndarray | None:
     if y is None:
         return None
     if is_data_set(x):
         raise ValueError(f"`y` can be given only with arrays. Received: x as a {type(x).__name__}")
-    y = to_host(y)
-    count_rows((inputs.check(x), y), "x, y")
-    if slots.reference is None or len(slots.reference.shares) == 1:
-        reason = "no reference; call `set_reference`" if slots.reference is None else "no classes"
+    if knowledge.reference is None or len(knowledge.reference.shares) == 1:
+        reason = (
+            "no reference; call `set_reference`" if knowledge.reference is None else "no classes"
+        )
         raise ValueError(f"`y` only tells `adapt` the class mix, and this model has {reason}.")
-    return check_labels(y, len(slots.reference.shares))
+    return check_labels(y, len(knowledge.reference.shares))
+
+
+def _state(knowledge: Knowledge, name: Name, statistics: np.ndarray, rows: int) -> State:
+    """The state of `name` with other statistics."""
+    state = knowledge.table.read(knowledge.table.own_id(name)) | {"rows": np.array(rows)}
+    for i, columns in enumerate(knowledge.passes.columns):
+        state[f"{i}/moving_mean"], state[f"{i}/moving_variance"] = statistics[:, columns]
+        state[f"{i}/samples_seen"] = np.array(rows)
+    return state
 
 
 def _check_any(name: Name, rows: int) -> None:
     if not rows:
-        raise ValueError(f"Every row of context {name!r} in `x` holds NaN or inf.")
+        raise ValueError(f"Every row of context {name!r} in `x` holds NaN or inf, or it has none.")
 
 
 def _check_shapes(name: Name, earlier: list[Any] | None, rows: list[Any]) -> None:
@@ -166,10 +174,10 @@ def _warned(notes: list[str]) -> list[str]:
     return notes
 
 
-def _report(slots: Slots, name: Name, found: Estimate, dropped: int) -> Report:
+def _report(knowledge: Knowledge, name: Name, found: Estimate, dropped: int) -> Report:
     """Faults in the call are also issued as warnings. Weak evidence is only reported."""
-    faults = _warned([*_dropped(dropped), *[_NO_REFERENCE] * (slots.reference is None)])
-    passes, pooled = slots.passes, slots.passes.stored(slots.names.pooled)
+    faults = _warned([*_dropped(dropped), *[_NO_REFERENCE] * (knowledge.reference is None)])
+    passes, pooled = knowledge.passes, knowledge.passes.stored(knowledge.table.pooled)
     before, after = (np.sqrt(s[1] + passes.epsilon) for s in (pooled, found.statistics))
     moved = (found.statistics[0] - pooled[0]) ** 2 + (after - before) ** 2
     moved = np.divide(moved, before**2, out=np.zeros_like(moved), where=before > 0)

@@ -18,9 +18,9 @@ import numpy as np
 
 from keras_sbn.adaptation import mixing
 from keras_sbn.adaptation.forward_pass import Passes, Result
+from keras_sbn.adaptation.knowledge import Knowledge
 from keras_sbn.adaptation.matching import Aim
 from keras_sbn.adaptation.reference import Reference, contrast
-from keras_sbn.adaptation.slots import Slots
 from keras_sbn.runtime.host import count_rows, take_rows
 from keras_sbn.statistics.labels import probabilities
 
@@ -56,10 +56,10 @@ class Estimate(NamedTuple):
 
 
 def estimate(
-    slots: Slots, x: Any, own: int, start: np.ndarray, labels: np.ndarray | None = None
+    knowledge: Knowledge, x: Any, own: int, start: np.ndarray, labels: np.ndarray | None = None
 ) -> Estimate:
     """Statistics for the rows `x`, setting out from `start`, with the gamma and beta of `own`."""
-    passes, reference, cautions = slots.passes, slots.reference, []
+    passes, reference, cautions = knowledge.passes, knowledge.reference, []
     runs = 0
 
     def run(aim: Aim | None) -> Result:
@@ -119,7 +119,7 @@ def estimate(
     if diversity < 0.5 and skew > 0.3:
         cautions.append("The rows seem to hold few of the classes, so the statistics move little.")
 
-    by_context = passes.by_channel(slots.by_context)
+    by_context = passes.by_channel(knowledge.by_context)
     if not by_context.all():
         partly = run(aim._replace(step=np.where(by_context, 1, _SMALLER_STEP)))
         if unadapted is None or by_context.any():

@@ -8,12 +8,11 @@ from keras import ops, tree
 
 from keras_sbn.adaptation.matching import Aim, matched_statistics
 from keras_sbn.contexts.id_input import SBN, Contexts
-from keras_sbn.contexts.table_rows import read_row
 from keras_sbn.layers.sbn.context import UNKNOWN
 from keras_sbn.ops import Tensor, backend
 from keras_sbn.ops.moments import Moments, sample_moments
 from keras_sbn.runtime.compiling import compiled_inference, padded_size
-from keras_sbn.runtime.host import count_rows, take_rows
+from keras_sbn.runtime.host import count_rows, read_row, take_rows
 from keras_sbn.runtime.interception import watch
 
 # A pass holds all its rows' activations at once, so it takes fewer rows when they are large.

@@ -1,7 +1,7 @@
 """Reads the training data again, context by context, for its statistics."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -10,17 +10,10 @@ from keras_sbn.adaptation.matching import Aim
 from keras_sbn.runtime import processes
 from keras_sbn.runtime.host import join_rows, take_rows
 from keras_sbn.statistics.population import Population
+from keras_sbn.statistics.rows import Batch
 
 # Rows wait until their context has enough for a pass, up to this many passes' worth in all.
 _WAITING_PASSES = 16
-
-
-class Batch(NamedTuple):
-    """Training rows on the host. `x` is a flat list of the inputs other than the ids."""
-
-    x: list[Any]
-    y: Any
-    ids: np.ndarray
 
 
 def by_context(batches: Iterable[Batch]) -> Iterator[Batch]:

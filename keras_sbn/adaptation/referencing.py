@@ -9,7 +9,7 @@ from keras import tree
 
 from keras_sbn.adaptation.forward_pass import Passes
 from keras_sbn.adaptation.matching import Aim
-from keras_sbn.adaptation.measuring import Batch, by_context
+from keras_sbn.adaptation.measuring import by_context
 from keras_sbn.adaptation.reference import Reference, contrast
 from keras_sbn.ops.moments import Moments
 from keras_sbn.runtime import processes
@@ -22,6 +22,7 @@ from keras_sbn.statistics.labels import (
     probabilities,
     read_classes,
 )
+from keras_sbn.statistics.rows import Batch
 
 # The contrasts are measured on this many batches, and in each on this many of its classes.
 _TRIALS = 4

@@ -19,19 +19,19 @@ from typing import Any
 import keras
 import numpy as np
 
+from keras_sbn.adaptation.knowledge import Knowledge
 from keras_sbn.adaptation.reference import Reference
-from keras_sbn.adaptation.slots import Slots
-from keras_sbn.contexts.names import Names
+from keras_sbn.contexts.table import Table
 from keras_sbn.extras import import_extra
 
 FORMAT = 1
 _ARRAYS = ("shares", "mean", "variance", "scatter", "usual_variance", "contrasts")
 
 
-def save(slots: Slots, store: Any) -> None:
-    reference = slots.reference
-    header = _describe(slots) | {
-        "by_context": slots.by_context.tolist(),
+def save(knowledge: Knowledge, store: Any) -> None:
+    reference = knowledge.reference
+    header = _describe(knowledge.table) | {
+        "by_context": knowledge.by_context.tolist(),
         "from_logits": None if reference is None else reference.from_logits,
     }
     store["header"] = np.frombuffer(json.dumps(header).encode(), "uint8")
@@ -39,7 +39,7 @@ def save(slots: Slots, store: Any) -> None:
         store[key] = getattr(reference, key)
 
 
-def load(slots: Slots, model: keras.Model, store: Any) -> None:
+def load(knowledge: Knowledge, model: keras.Model, store: Any) -> None:
     """Keras calls this before it loads the layers, so their tables get the file's size in time."""
     if "header" not in store.keys():  # noqa: SIM118 (Keras's store is no mapping)
         raise ValueError(
@@ -55,31 +55,26 @@ def load(slots: Slots, model: keras.Model, store: Any) -> None:
     if header["from_logits"] is not None:
         arrays = {key: np.array(store[key]) for key in _ARRAYS}
         reference = Reference(**arrays, from_logits=header["from_logits"])
-    fits = reference is None or reference.mean.shape[1] == len(slots.passes.epsilon)
-    if not fits or len(header["by_context"]) != len(slots.layers):
+    fits = reference is None or reference.mean.shape[1] == len(knowledge.passes.epsilon)
+    if not fits or len(header["by_context"]) != len(knowledge.table.contexts.layers):
         raise ValueError("The file holds a ContextModel with other normalization layers.")
-    with slots.resized(model, len(header["names"])):
-        slots.reference, slots.by_context = reference, np.array(header["by_context"])
-    slots.names, slots.rows = Names(header["names"], header["pooled"]), np.array(header["rows"])
+    with knowledge.table.resized(model, len(header["names"])):
+        knowledge.reference, knowledge.by_context = reference, np.array(header["by_context"])
+    knowledge.table.rename(header["names"], header["pooled"])
+    knowledge.table.rows = np.array(header["rows"])
 
 
-def add_onnx_names(slots: Slots, path: str | os.PathLike) -> None:
+def add_onnx_names(table: Table, path: str | os.PathLike) -> None:
     onnx = import_extra("onnx", "onnx")
     graph = onnx.load(os.fspath(path), load_external_data=False)
-    contexts = slots.passes.contexts
+    contexts = table.contexts
     place = [x is contexts.ids for x in keras.tree.flatten(contexts.inputs)].index(True)
     inputs = [x.name for x in graph.graph.input]
     name = contexts.ids.name if contexts.ids.name in inputs else inputs[place]
-    text = json.dumps(_describe(slots) | {"input": name})
+    text = json.dumps(_describe(table) | {"input": name})
     graph.metadata_props.add(key="keras_sbn.contexts", value=text)
     onnx.save(graph, os.fspath(path))
 
 
-def _describe(slots: Slots) -> dict[str, Any]:
-    names = slots.names
-    return {
-        "format": FORMAT,
-        "names": names.by_id,
-        "rows": slots.rows.tolist(),
-        "pooled": names.pooled,
-    }
+def _describe(table: Table) -> dict[str, Any]:
+    return dict(format=FORMAT, names=table.names, rows=table.rows.tolist(), pooled=table.pooled)

@@ -11,12 +11,13 @@ import numpy as np
 
 from keras_sbn.adaptation.batches import ContextBatches
 from keras_sbn.adaptation.forward_pass import most_rows, row_shapes
-from keras_sbn.adaptation.measuring import Batch, measure_statistics
+from keras_sbn.adaptation.knowledge import Knowledge
+from keras_sbn.adaptation.measuring import measure_statistics
 from keras_sbn.adaptation.referencing import measure_reference
-from keras_sbn.adaptation.slots import Slots
-from keras_sbn.adaptation.training_data import Reader
+from keras_sbn.contexts.resizing import tables
 from keras_sbn.runtime.host import assign, count_rows, take_rows, to_host
 from keras_sbn.runtime.sampling import Sample
+from keras_sbn.statistics.rows import Batch, Reader
 
 # The pooled statistics are measured on this many passes' worth of rows, drawn from all contexts.
 _POOLED_PASSES = 8
@@ -28,10 +29,11 @@ class Settling:
     A moving average lags the more, the rarer its context is in the batches.
     """
 
-    def __init__(self, slots: Slots, read: Reader, loss: Any) -> None:
-        self._slots, self._read, self._loss = slots, read, loss
+    def __init__(self, knowledge: Knowledge, read: Reader, loss: Any) -> None:
+        self._knowledge, self._read, self._loss = knowledge, read, loss
+        self._table = knowledge.table
         self._seen = self._rows_seen()
-        self._trained = np.zeros(len(slots.layers), bool)
+        self._trained = np.zeros(len(knowledge.table.contexts.layers), bool)
         self._settled: tuple[int, ...] = ()
         self._has_reference = False
         self._absent: list[Any] = []
@@ -42,16 +44,18 @@ class Settling:
         return [_First(self, data, saves), *callbacks, _Last(self)]
 
     def settle(self, model: keras.Model, with_reference: bool) -> None:
-        slots = self._slots
+        knowledge = self._knowledge
         # A frozen layer, or one that is called with `training=False`, counts no rows.
         # A callback that adapts changes the counts too, so `trainable` is asked as well.
-        self._trained |= (self._rows_seen() != self._seen) & [x.trainable for x in slots.layers]
+        self._trained |= (self._rows_seen() != self._seen) & [
+            x.trainable for x in knowledge.table.contexts.layers
+        ]
         if _mark(model) != self._settled:
             self._measure()
             # Measuring also sets the gamma and beta of contexts without rows.
             self._settled, self._has_reference = _mark(model), False
         if with_reference and not self._has_reference:
-            slots.reference = measure_reference(slots.passes, self._read(), self._loss)
+            knowledge.reference = measure_reference(knowledge.passes, self._read(), self._loss)
             self._has_reference = True
 
     def warn_of_absent_contexts(self) -> None:
@@ -63,38 +67,30 @@ class Settling:
             )
 
     def _rows_seen(self) -> np.ndarray:
-        return np.array([to_host(x.samples_seen).sum(dtype="float64") for x in self._slots.layers])
+        return np.array(
+            [to_host(x.samples_seen).sum(dtype="float64") for x in self._table.contexts.layers]
+        )
 
     def _measure(self) -> None:
-        slots, pooled = self._slots, self._slots.names.pooled
-        populations = measure_statistics(slots.passes, self._with_pooled(), self._trained.tolist())
-        rows = np.min([p.rows for p in populations if p.rows.any()] or [0 * slots.rows], axis=0)
-        named = np.array([name is not None for name in slots.names.by_id])
-        followers = (rows == 0) & (slots.rows == 0)
-        for layer, population in itertools.compress(
-            zip(slots.layers, populations, strict=True), self._trained
-        ):
-            present = population.rows > 0
-            for weight, found in (
-                (layer.moving_mean, population.mean),
-                (layer.moving_variance, population.variance),
-            ):
-                assign(weight, np.where(present[:, None], found, to_host(weight)))
-            affine = [layer.gamma, layer.beta] if layer.per_context_affine else []
-            for weight in (layer.moving_mean, layer.moving_variance, *affine):
-                if weight is not None:
-                    value = to_host(weight).copy()
-                    value[followers] = value[pooled]
-                    assign(weight, value)
-        slots.rows = np.where(rows > 0, rows, slots.rows).astype("int64")
+        table, passes = self._table, self._knowledge.passes
+        populations = measure_statistics(passes, self._with_pooled(), self._trained.tolist())
+        rows = np.min([p.rows for p in populations if p.rows.any()] or [0 * table.rows], axis=0)
+        named = np.array([name is not None for name in table.names])
+        followers = (rows == 0) & (table.rows == 0)
+        for population in itertools.compress(populations, self._trained):
+            population.store()
+            for weight in tables(population.layer):
+                if len(weight.shape) == 2:  # The statistics, gamma and beta.
+                    value = to_host(weight)
+                    assign(weight, np.where(followers[:, None], value[table.pooled], value))
+        table.mark_measured(rows)
         # With one context in training, the weights have seen no more than under plain BN.
-        slots.by_context |= self._trained & (np.count_nonzero(rows[named]) > 1)
-        absent = np.flatnonzero(named & (rows == 0) & ~followers)
-        self._absent = [slots.names.by_id[k] for k in absent]
+        self._knowledge.by_context |= self._trained & (np.count_nonzero(rows[named]) > 1)
+        self._absent = [table.names[k] for k in np.flatnonzero(named & (rows == 0) & ~followers)]
 
     def _with_pooled(self) -> Iterator[Batch]:
         """Each named row under its own id, and then a random sample of all under the pooled id."""
-        pooled = self._slots.names.pooled
+        pooled = self._table.pooled
         for _, batches in itertools.groupby(self._read(), lambda batch: row_shapes(batch.x)):
             sample = Sample(lambda x: _POOLED_PASSES * most_rows(x))
             for batch in batches:

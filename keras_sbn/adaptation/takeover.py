@@ -1,15 +1,15 @@
 """Turns a user's network into one with named contexts, a pooled one and spare slots."""
 
-import warnings
 from typing import Any
 
 import keras
 import numpy as np
 
-from keras_sbn.adaptation.slots import Slots
+from keras_sbn.adaptation.knowledge import Knowledge
 from keras_sbn.contexts.id_input import SBN, build_contexts, context_layers
-from keras_sbn.contexts.names import Name, NamedContexts, Names, check_named, read_names
+from keras_sbn.contexts.names import Name, check_named, read_names
 from keras_sbn.contexts.resizing import resize
+from keras_sbn.contexts.table import Table, table_of
 from keras_sbn.graph.copying import copy_model
 from keras_sbn.runtime.host import assign, to_host
 from keras_sbn.surgery.convert import convert
@@ -17,20 +17,13 @@ from keras_sbn.surgery.convert import convert
 _LEAST_SPARE = 8
 
 
-def take_over(network: Any, contexts: Any, layer_args: dict[str, Any]) -> tuple[keras.Model, Slots]:
+def take_over(network: Any, contexts: Any, layer_args: dict[str, Any]) -> Knowledge:
     """A copy of `network` in which the names have ids from 0, and the pooled context the next."""
     names = _check_contexts(contexts)
     if not isinstance(network, keras.Model):
         raise TypeError(f"`network` must be a Keras model. Received: network={network!r:.80}")
-    if isinstance(network, NamedContexts):
+    if table_of(network) is not None:
         raise TypeError("`network` is a ContextModel already. `adapt` adds contexts to it.")
-    for method in ("train_step", "compute_loss"):
-        if getattr(type(network), method) is not getattr(keras.Model, method):
-            warnings.warn(
-                f"A ContextModel does not use the `{method}` of '{network.name}'. Override it in a "
-                "subclass of ContextModel.",
-                stacklevel=3,
-            )
     pooled, spare = len(names), max(_LEAST_SPARE, len(names) // 2)
     has_sbn = bool(context_layers(network))
     if has_sbn and layer_args:
@@ -47,14 +40,16 @@ def take_over(network: Any, contexts: Any, layer_args: dict[str, Any]) -> tuple[
         )
     differ = [bool(np.ptp(to_host(x.moving_mean), axis=0).any()) for x in found.layers]
     resize(found.layers, [*range(pooled), *[None] * (1 + spare)])
-    slots = Slots(copy, found, Names([*names, *[None] * (1 + spare)], pooled))
+    knowledge = Knowledge(Table(copy, found, [*names, *[None] * (1 + spare)], pooled))
     if any(differ):
-        slots.by_context[:] = [layer.trainable for layer in found.layers]
-        slots.by_context &= differ
-        slots.rows[:] = np.max([to_host(layer.samples_seen) for layer in found.layers], axis=0)
+        knowledge.by_context[:] = [layer.trainable for layer in found.layers]
+        knowledge.by_context &= differ
+        knowledge.table.rows[:] = np.max(
+            [to_host(layer.samples_seen) for layer in found.layers], axis=0
+        )
     for layer in found.layers:
         _pool(layer, pooled)
-    return copy, slots
+    return knowledge
 
 
 def _check_contexts(contexts: Any) -> list[Name]:

@@ -82,15 +82,7 @@ class WithContext(Edited):
         return [x, extra]
 
     def split_extra(self, inputs: Any, default: Any = None) -> tuple[Any, Any]:
-        if isinstance(inputs, dict) and CONTEXT_NAME in inputs:
-            return {k: x for k, x in inputs.items() if k != CONTEXT_NAME}, inputs[CONTEXT_NAME]
-        if isinstance(inputs, list | tuple) and len(inputs) > 1:
-            return inputs[0] if len(inputs) == 2 else inputs[:-1], inputs[-1]
-        raise ValueError(
-            f"Model '{self.name}' must be called on `[x, context]`, or on a dict with the key "
-            f"'{CONTEXT_NAME}'. Received: inputs of shapes "
-            f"{tree.map_structure(lambda x: str(getattr(x, 'shape', x)), inputs)}"
-        )
+        return split_ids(inputs, CONTEXT_NAME, self.name)
 
     def build_like_its_layer(self) -> None:
         shapes = input_shapes(self.layer)
@@ -100,6 +92,19 @@ class WithContext(Edited):
             self.build([*shapes, (None,)])
         else:
             self.build(shapes and [shapes, (None,)])
+
+
+def split_ids(inputs: Any, key: str, model: str) -> tuple[Any, Any]:
+    """The `x` and the ids of `[x, ids]`, `[a, b, ids]` or a dict with `key` for the ids."""
+    if isinstance(inputs, dict) and key in inputs:
+        return {k: x for k, x in inputs.items() if k != key}, inputs[key]
+    if isinstance(inputs, list | tuple) and len(inputs) > 1:
+        return inputs[0] if len(inputs) == 2 else inputs[:-1], inputs[-1]
+    raise ValueError(
+        f"Model '{model}' must be called on `[x, context]`, or on a dict with the key '{key}', "
+        "where `context` holds ids; a ContextModel's come from `model.encode(names)`. Received: "
+        f"shapes {tree.map_structure(lambda x: str(getattr(x, 'shape', x))[:40], inputs)}"
+    )
 
 
 def scoped_layers(holder: Layer) -> list[ScopedBatchNormalization]:

@@ -1,22 +1,25 @@
-"""Which input of a model holds context ids, how many contexts there are, and what reads them."""
+"""Finds the input that holds a model's context ids, and splits, checks and feeds its inputs."""
 
 import contextlib
+from collections import defaultdict
+from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
 import keras
 import numpy as np
 from keras import KerasTensor, ops, tree
 
-from keras_sbn.contexts.custom_layers import WithContext, scoped_layers
+from keras_sbn.contexts.custom_layers import WithContext, scoped_layers, split_ids
 from keras_sbn.graph.finding import describe, find_layers, sublayers
 from keras_sbn.graph.inlining import Entry, inline
 from keras_sbn.graph.inputs import made_up, same_values
-from keras_sbn.graph.steps import Graph, Step, match, needed, replay, without_inputs
+from keras_sbn.graph.steps import Graph, Step, is_graph, match, needed, replay, without_inputs
 from keras_sbn.layers.sbn.layer import SupervisedBatchNormalization
 from keras_sbn.ops import Tensor
 from keras_sbn.runtime import internals
-from keras_sbn.runtime.host import to_host
+from keras_sbn.runtime.host import count_rows, map_arrays, to_host
 from keras_sbn.runtime.interception import watch
+from keras_sbn.runtime.streaming import is_data_set
 
 SBN = SupervisedBatchNormalization
 
@@ -35,6 +38,8 @@ class Contexts(NamedTuple):
     inputs: Any  # The structure of all the model's inputs.
     ids: KerasTensor
     layers: list[SBN]
+    model: keras.Model
+    optional: Collection[str]  # The names of the inputs that may be None.
 
     @property
     def size(self) -> int:
@@ -44,6 +49,54 @@ class Contexts(NamedTuple):
     def data_inputs(self) -> Any:
         return without_inputs(self.inputs, {id(self.ids)})
 
+    @property
+    def key(self) -> str:
+        """That of the ids in a dict of inputs."""
+        keys = self.inputs.keys() if isinstance(self.inputs, dict) else ()
+        return next((key for key in keys if self.inputs[key] is self.ids), self.ids.name)
+
+    def has_ids(self, x: Any) -> bool:
+        """Whether the arrays `x` are `[x, ids]`, in any form that `split` takes."""
+        if isinstance(x, dict):
+            return self.key in x
+        if not isinstance(x, list | tuple) or len(x) < 2 or not _are_arrays(x):
+            return False
+        return isinstance(x[0], dict) or len(tree.flatten(x)) == len(tree.flatten(self.inputs))
+
+    def split(self, inputs: Any) -> tuple[Any, Any]:
+        """The `x` and the ids of `[x, ids]`, `[a, b, ids]` or a dict with a key for the ids."""
+        # `[a, b]` alone is refused, or `b` would be taken for the ids.
+        is_short = isinstance(inputs, list | tuple) and not self.has_ids(inputs)
+        return split_ids([inputs] if is_short else inputs, self.key, self.model.name)
+
+    def check(self, x: Any, argument: str = "x", on_host: bool = True) -> list[Any]:
+        """The inputs other than the ids, as a flat list of arrays. Raises unless they fit."""
+        specs = self.data_inputs
+        if isinstance(specs, dict) and hasattr(x, "columns"):
+            x = {key: x[key] for key in specs if key in x}
+        if is_data_set(x):
+            raise ValueError(
+                f"A data set as `{argument}` carries its own ids, as batches `([x, ids], y)`, so "
+                f"names cannot be given with it. Received: a {type(x).__name__}"
+            )
+        if x is None or not _are_arrays(x):
+            raise TypeError(
+                f"`{argument}` must be an array, a table, or a list or dict of arrays. "
+                f"Received: {argument}={x!r:.80}"
+            )
+        # A subclassed model knows only the shapes of its first batch, which others need not have.
+        flat = check_shapes(specs, x, argument, self.optional, not is_graph(self.model))
+        if not count_rows(flat, argument):
+            raise ValueError(f"`{argument}` must hold at least one row. Received: none")
+        if not on_host:
+            return flat
+        flat = map_arrays(to_host, flat)
+        for spec, values in zip(tree.flatten(specs), flat, strict=True):
+            if values is not None and values.dtype.kind in "OSU" and spec.dtype != "string":
+                odd = next((v for v in values.flat if not isinstance(v, int | float)), None)
+                raise ValueError(f"`{argument}` must hold numbers. Received: the value {odd!r:.80}")
+        return flat
+
     def feed(self, x: Any, ids: Any) -> Any:
         """The model's inputs, from its other inputs `x` and a vector of ids."""
         values = iter(match(self.data_inputs, x))
@@ -51,6 +104,37 @@ class Contexts(NamedTuple):
         # Not `map_structure`, which on torch walks a dict in another order than `flatten`.
         flat = [ids if y is self.ids else next(values) for y in tree.flatten(self.inputs)]
         return tree.pack_sequence_as(self.inputs, flat)
+
+
+def check_shapes(
+    inputs: Any, given: Any, argument: str, optional: Collection[str], count_only: bool = False
+) -> list[np.ndarray | None]:
+    """Orders a batch like the flat, symbolic `inputs`, or raises if it does not fit them."""
+    flat, values = tree.flatten(inputs), match(inputs, given)
+    as_many = isinstance(given, dict) or len(tree.flatten(given)) == len(flat)
+    if not as_many or not all(
+        x.name in optional if value is None else count_only or _fits(x, value)
+        for x, value in zip(flat, values, strict=True)
+    ):
+        expected = {x.name: (None, *x.shape[1:]) for x in flat}
+        received = tree.map_structure(lambda x: None if x is None else str(tuple(x.shape)), given)
+        raise ValueError(
+            f"Argument `{argument}` must hold the inputs {expected}. "
+            f"Received: a batch of shapes {received}"
+        )
+    return values
+
+
+def _fits(x: KerasTensor, value: np.ndarray) -> bool:
+    expected, shape = tuple(x.shape[1:]), tuple(value.shape[1:])
+    return any(
+        len(a) == len(b) and all(m in (None, n) for m, n in zip(a, b, strict=True))
+        for a, b in [(expected, shape), ((*expected, 1), shape), (expected, (*shape, 1))]
+    )
+
+
+def _are_arrays(x: Any) -> bool:
+    return all(part is None or getattr(part, "shape", ()) for part in tree.flatten(x))
 
 
 def find_contexts(model: keras.Model) -> Contexts:
@@ -94,7 +178,7 @@ def contexts_of(graph: Graph, model: keras.Model) -> Contexts:
             "The SBN layers of `model` must agree on `num_contexts`. "
             f"Received: { {layer.name: layer.num_contexts for layer in layers} }"
         )
-    return Contexts(graph.inputs, ids, layers)
+    return Contexts(graph.inputs, ids, layers, model, graph.optional)
 
 
 def context_layers(model: keras.Layer) -> list[SBN]:
@@ -151,6 +235,20 @@ def find_readers(graph: Graph, ids: KerasTensor) -> Readers:
     return Readers(ids, in_use(list(dict.fromkeys(layers))), others)
 
 
+@contextlib.contextmanager
+def noting_contexts() -> Iterator[dict[SBN, list[np.ndarray]]]:
+    """Within the block SBN layers pass `x` on, and the ids of each of their calls are noted."""
+    given = defaultdict(list)
+
+    def note(layer: SBN, x: Tensor, context: Tensor | None, mask: Tensor | None) -> Tensor:
+        ids = np.empty(0) if context is None else to_host(context)
+        given[layer].append(ids.ravel() if ids.shape[1:] in [(), (1,)] else ids.argmax(axis=1))
+        return x
+
+    with watch(note):
+        yield given
+
+
 def _try_ids(graph: Graph, ids: KerasTensor, step: Step) -> tuple[list[SBN], bool]:
     """Which SBN layers in a custom `call` are passed `ids`, and whether anything else reads them.
 
@@ -164,17 +262,11 @@ def _try_ids(graph: Graph, ids: KerasTensor, step: Step) -> tuple[list[SBN], boo
     def run(marks: np.ndarray) -> Any:
         marked = ops.reshape(ops.cast(marks, ids.dtype), (-1, *ids.shape[1:]))
         inputs = tree.map_structure(lambda x: marked if x is ids else x, graph.inputs)
-        matched = set()
-
-        def note(layer: SBN, x: Tensor, context: Tensor | None, mask: Tensor | None) -> Tensor:
-            if context is not None and np.array_equal(to_host(context).ravel(), marks):
-                matched.add(layer)
-            return x
-
         steps, _ = needed(graph.steps, step.outputs)
-        with keras.StatelessScope(), keras.SymbolicScope(), watch(note):
+        with keras.StatelessScope(), keras.SymbolicScope(), noting_contexts() as given:
             outputs = replay(steps, graph.inputs, made_up(inputs, len(marks)), step.outputs)
-        passed.update({layer: passed[layer] + 1 for layer in layers if layer in matched})
+        for layer in layers:
+            passed[layer] += any(np.array_equal(found, marks) for found in given[layer])
         return outputs
 
     marks = np.array([1, 0, 1, 1, 0], "int32") % min(layer.num_contexts for layer in layers)

@@ -1,72 +1,14 @@
-"""The names of contexts, and their ids."""
+"""Reads the names of contexts."""
 
-import difflib
 from collections.abc import Iterable, Sequence
 from typing import Any, TypeAlias
 
-import keras
 import numpy as np
 
 from keras_sbn.arguments import is_integer
 from keras_sbn.runtime.host import to_host
 
 Name: TypeAlias = str | int
-
-
-class Names:
-    """Which name each id has. The pooled context and the spare slots have None."""
-
-    def __init__(self, by_id: Sequence[Name | None], pooled: int) -> None:
-        self.by_id, self.pooled = list(by_id), pooled
-        self.ids = {name: k for k, name in enumerate(self.by_id) if name is not None}
-
-    def spare(self) -> int:
-        """The lowest id that is free."""
-        k = self.by_id.index(None)
-        return self.by_id.index(None, k + 1) if k == self.pooled else k
-
-    def put(self, k: int, name: Name | None) -> None:
-        """Gives id `k` to `name`, or with None frees it."""
-        old, self.by_id[k] = self.by_id[k], name
-        if old is not None and old != name:
-            self.ids.pop(old, None)
-        if name is not None:
-            self.ids[name] = k
-
-    def id_of(self, name: Name | None) -> int:
-        if name is None:
-            return self.pooled
-        if name not in self.ids:
-            spelled = {repr(known).casefold(): known for known in self.ids}
-            close = difflib.get_close_matches(repr(name).casefold(), spelled, cutoff=0)
-            raise ValueError(
-                f"The model has no context named {name!r}. The nearest of its {len(self.ids)} "
-                f"names: {[spelled[text] for text in close]}. `adapt` adds a context, and "
-                "`context=None` stands for an unknown one."
-            )
-        return self.ids[name]
-
-    def encode(self, context: Any, rows: int | None = None, argument: str = "context") -> Any:
-        """The int32 id of one name, or the ids of many. Given `rows`, always one id per row."""
-        names, index = read_names(context, rows, argument)
-        return np.array([self.id_of(name) for name in names], "int32")[index]
-
-
-class NamedContexts(keras.Model):
-    """What the levels below `ContextModel` may know about it."""
-
-    network: keras.Model
-
-    @property
-    def contexts(self) -> list[Name]:
-        raise NotImplementedError
-
-    def encode(self, context: Any) -> Any:
-        raise NotImplementedError
-
-    def mark_measured(self, rows: dict[int, int]) -> None:
-        """Tells the model that the statistics of these ids were set from so many rows."""
-        raise NotImplementedError
 
 
 def read_names(

@@ -9,6 +9,8 @@ from typing import Any
 import keras
 import numpy as np
 
+from keras_sbn.runtime import internals
+
 
 def to_host(x: Any) -> np.ndarray:
     """Converts a tensor of any framework, not only of the backend in use, a table or a list."""
@@ -72,15 +74,23 @@ def copy_weights(source: keras.Layer, target: keras.Layer) -> None:
 
 
 @contextlib.contextmanager
-def all_or_nothing(variables: Iterable[keras.Variable]) -> Iterator[None]:
-    """If the block fails or is interrupted, `variables` get back the values that they have now."""
+def all_or_nothing(
+    variables: Iterable[keras.Variable], scope: Callable[[], Any] = contextlib.nullcontext
+) -> Iterator[None]:
+    """If the block fails or is interrupted, `variables` get back the values that they have now.
+
+    One that has changed its shape is made anew, inside `scope()`.
+    """
     before = [(variable, to_host(variable).copy()) for variable in variables]
     try:
         yield
     except BaseException:
         for variable, value in before:
+            if tuple(variable.shape) != value.shape:
+                with scope():
+                    internals.reshape_variable(variable, value)
             # On JAX an assignment waits for the other processes, so make no needless one.
-            if not np.array_equal(to_host(variable), value):
+            elif not np.array_equal(to_host(variable), value):
                 variable.assign(value)
         raise
 
@@ -101,3 +111,36 @@ def _jax_copier() -> Callable:
     import jax
 
     return jax.jit(lambda values: [jax.numpy.copy(value) for value in values])
+
+
+def read_row(variables: Sequence[keras.Variable], index: int) -> list[np.ndarray]:
+    """One row of each variable, without moving the other rows to the host."""
+    values = [variable.value for variable in variables]
+    if keras.backend.backend() == "jax":
+        return [np.array(row) for row in _jax_rows()[0](values, index)]
+    return [to_host(value[index]).copy() for value in values]
+
+
+def write_row(variables: Sequence[keras.Variable], index: int, rows: Sequence[np.ndarray]) -> None:
+    rows = [np.array(row, v.dtype) for v, row in zip(variables, rows, strict=True)]
+    if keras.backend.backend() == "jax":
+        tables = _jax_rows()[1]([variable.value for variable in variables], index, rows)
+        for variable, table in zip(variables, tables, strict=True):
+            variable.assign(table)
+        return
+    for variable, row in zip(variables, rows, strict=True):
+        tensor = keras.ops.convert_to_tensor(row)
+        if keras.backend.backend() == "torch":
+            variable.value.detach()[index] = tensor
+        else:
+            variable.assign(keras.ops.scatter_update(variable.value, [[index]], tensor[None]))
+
+
+@functools.cache
+def _jax_rows() -> tuple[Callable, Callable]:
+    import jax
+
+    return (
+        jax.jit(lambda tables, k: [table[k] for table in tables]),
+        jax.jit(lambda tables, k, rows: jax.tree.map(lambda t, r: t.at[k].set(r), tables, rows)),
+    )

@@ -6,6 +6,7 @@ waits for the other processes, whose shards may have another length.
 
 import contextlib
 import itertools
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -65,13 +66,8 @@ def batches(
         ValueError: If `data` has no rows, is endless, or has arrays of unequal lengths.
         TypeError: If `data` has none of these forms.
     """
-    if max_samples is None and _is_endless(data):
-        raise ValueError(
-            f"`{argument}` must end, because all of it is read: pass the data set before "
-            f"`repeat()`, or a finite part of it. Received: an endless {type(data).__name__}"
-        )
     seen = 0
-    for inputs in _read(data, batch_size, argument):
+    for inputs in _read(data, batch_size, argument, max_samples):
         inputs = map_arrays(to_host, inputs)
         rows = count_rows(inputs, argument)
         if max_samples is not None and seen + rows >= max_samples:
@@ -88,32 +84,30 @@ def batches(
         )
 
 
-def whole_batches(data: Any, steps: int | None) -> Iterator[Any]:
-    """The batches of a data set, targets included. If its length is unknown, `steps` of them."""
-    with contextlib.suppress(TypeError, NotImplementedError):
-        steps = len(data)
+def whole_batches(data: Any, argument: str, steps: int | None = None) -> Iterator[Any]:
+    """The batches of a data set, targets included: all of them, or at most `steps`."""
     if steps is None and _is_endless(data):
-        raise ValueError(f"`x` must end, because all of it is read. Received: an endless {data}")
-    return itertools.islice(_iterate(data), steps)
-
-
-def _iterate(data: Any) -> Iterator[Any]:
+        raise ValueError(
+            f"`{argument}` must end, because all of it is read: pass the data set before "
+            f"`repeat()`, or a finite part of it. Received: an endless {type(data).__name__}"
+        )
     if not isinstance(data, keras.utils.PyDataset):
-        for batch in data:  # noqa: UP028 (`yield from` would close a generator that we stop reading)
-            yield batch
+        # Unlike a generator, `islice` has no `close`, which would end the user's stream with ours.
+        yield from itertools.islice(data, steps)
         return
     data.on_epoch_begin()
-    yield from map(data.__getitem__, itertools.islice(itertools.count(), data.num_batches))
+    indices = itertools.count() if data.num_batches is None else range(data.num_batches)
+    yield from map(data.__getitem__, itertools.islice(indices, steps))
     data.on_epoch_end()
 
 
-def _read(data: Any, batch_size: int, argument: str) -> Iterator[Any]:
+def _read(data: Any, batch_size: int, argument: str, max_samples: int | None) -> Iterator[Any]:
     leaves = [leaf for leaf in keras.tree.flatten(data) if leaf is not None]
     if leaves and all(hasattr(leaf, "shape") for leaf in leaves):
         for start in range(0, count_rows(data, argument), batch_size):
             yield take_rows(data, slice(start, start + batch_size))
     elif is_data_set(data):
-        for batch in _iterate(data):
+        for batch in whole_batches(data, argument, None if max_samples is None else sys.maxsize):
             yield keras.utils.unpack_x_y_sample_weight(batch)[0]
     else:
         raise TypeError(

@@ -5,6 +5,8 @@ each batch's statistics, and at inference those use the population's. So all bat
 the first layer that is not measured yet, and wait there until it is.
 """
 
+import ctypes
+import sys
 import warnings
 from collections import Counter, deque
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -19,9 +21,8 @@ from keras_sbn.layers.sbn.layer import SupervisedBatchNormalization
 from keras_sbn.ops import Tensor
 from keras_sbn.ops.moments import sample_moments
 from keras_sbn.runtime import processes
-from keras_sbn.runtime.host import assign, map_arrays, to_host
+from keras_sbn.runtime.host import all_or_nothing, assign, map_arrays, to_host
 from keras_sbn.runtime.interception import StopCall, scratch_weights
-from keras_sbn.statistics.heap import release_free_memory
 from keras_sbn.statistics.population import Norm, Population, measured_rows
 from keras_sbn.statistics.route import Cursor, Route, size_of
 from keras_sbn.statistics.source import Source
@@ -50,7 +51,9 @@ def calibrate(
             "Argument `model` must hold a SupervisedBatchNormalization layer that is given a "
             f"context, but {describe(model)} has none. All of them are given None, or not called."
         )
-    _commit(staged)
+    with all_or_nothing(weight for layer in staged for weight in layer.weights):
+        for layer, weights in staged.items():
+            layer.set_weights(weights)
     for layer, population in calibration.measured.items():
         if isinstance(layer, SupervisedBatchNormalization):
             rows = np.where(population.rows > 0, layer.samples_seen.numpy(), measured_rows(layer))
@@ -146,7 +149,7 @@ class _Calibration:
                 if waiting is not None:
                     waiting.append(cursor)
                     if len(waiting) % _BATCHES_PER_RELEASE == 0:
-                        release_free_memory()
+                        _release_free_memory()
                     size += size_of(cursor.values)
                     waiting = waiting if self._fits(len(waiting), size) else None
             late = [i for i, layer in enumerate(self.layers) if made[layer] > counted[layer]]
@@ -221,17 +224,13 @@ class _Calibration:
 
     def _store(self, populations: Populations) -> None:
         for layer, population in populations.items():
-            present = population.rows > 0
-            if not present.any():
+            if not population.rows.any():
                 raise ValueError(
                     f"Argument `{self.source.argument}` must hold a row of a known context, but "
                     f"every row that reaches layer '{layer.name}' is unknown (-1), fully masked "
                     "or not finite."
                 )
-            for weight, measured in _statistics(layer, population):
-                value = np.array(weight.numpy()).reshape(measured.shape)
-                value[present] = measured[present]
-                assign(weight, value.reshape(weight.shape))
+            population.store()
         self.measured |= populations
         if len(self.measured) < len(self.layers):
             self._progress.update(len(self.measured))
@@ -244,26 +243,12 @@ def _add(found: Populations, layer: Norm, x: Tensor, context: Tensor, mask: Tens
     found[layer].add(count, mean, variance, to_host(context))
 
 
-def _statistics(layer: Norm, population: Population) -> Iterator[tuple[keras.Variable, np.ndarray]]:
-    yield layer.moving_mean, population.mean
-    yield layer.moving_variance, population.variance
-    if isinstance(layer, SupervisedBatchNormalization):
-        yield layer.samples_seen, population.rows
-    elif getattr(layer, "renorm", False):  # Training derives the variance from the deviation.
-        yield layer.moving_stddev, np.sqrt(population.variance + layer.epsilon)
-
-
 def _drain(cursors: deque[Cursor]) -> Iterator[Cursor]:
     while cursors:
         yield cursors.popleft()
 
 
-def _commit(staged: dict[Norm, list[np.ndarray]]) -> None:
-    before = {layer: layer.get_weights() for layer in staged}
-    try:
-        for layer, weights in staged.items():
-            layer.set_weights(weights)
-    except BaseException:
-        for layer, weights in before.items():
-            layer.set_weights(weights)
-        raise
+def _release_free_memory() -> None:
+    """Hands back freed memory that glibc holds on to, because small live blocks lie among it."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)

@@ -8,6 +8,7 @@ import numpy as np
 from keras_sbn.layers.sbn.context import MEMBERSHIP_TOLERANCE, UNKNOWN
 from keras_sbn.layers.sbn.context_checks import context_rule
 from keras_sbn.layers.sbn.layer import SupervisedBatchNormalization
+from keras_sbn.runtime.host import assign
 
 # A BN layer counts as one with a single context.
 Norm: TypeAlias = SupervisedBatchNormalization | keras.layers.BatchNormalization
@@ -34,7 +35,7 @@ class Population:
     """Merges per-sample moments in float64, by the pairwise update of Chan, Golub and LeVeque."""
 
     def __init__(self, layer: Norm) -> None:
-        self._name = layer.name
+        self.layer = layer
         num_contexts, channels = (1, *layer.moving_mean.shape)[-2:]
         self.rows = np.zeros(num_contexts)
         self.values = np.zeros(num_contexts)
@@ -61,6 +62,19 @@ class Population:
             squares = weights @ (variance[rows[own]] + (means - centre) ** 2)
             self._pool(k, shares[own].sum(), weights.sum(), centre, squares)
 
+    def store(self) -> None:
+        """Gives the layer these statistics, for each context that had rows."""
+        layer, present = self.layer, self.rows > 0
+        pairs = [(layer.moving_mean, self.mean), (layer.moving_variance, self.variance)]
+        if isinstance(layer, SupervisedBatchNormalization):
+            pairs.append((layer.samples_seen, self.rows))
+        elif getattr(layer, "renorm", False):  # Training derives the variance from the deviation.
+            pairs.append((layer.moving_stddev, np.sqrt(self.variance + layer.epsilon)))
+        for weight, measured in pairs:
+            value = np.array(weight.numpy()).reshape(measured.shape)
+            value[present] = measured[present]
+            assign(weight, value.reshape(weight.shape))
+
     def merge(self, other: "Population") -> None:
         """Takes the rows that `other` has gathered."""
         self.rows_not_finite += other.rows_not_finite
@@ -82,17 +96,17 @@ class Population:
         num_contexts = len(self.rows)
         if context.shape in [(size,), (size, 1)]:
             ids = context.reshape(size)
-            check_ids(self._name, num_contexts, ids)
+            check_ids(self.layer.name, num_contexts, ids)
             rows = np.flatnonzero(ids != UNKNOWN)
             return rows, ids[rows].astype("int64"), np.ones(len(rows))
         if context.shape != (size, num_contexts):
             raise ValueError(
-                f"Layer '{self._name}' takes a context of shape ({size},), ({size}, 1) or "
+                f"Layer '{self.layer.name}' takes a context of shape ({size},), ({size}, 1) or "
                 f"({size}, {num_contexts}) for {size} rows. Received: shape {context.shape}"
             )
         context = context.astype("float64")
         good = (context >= 0).all(axis=1) & (abs(context.sum(axis=1) - 1) <= MEMBERSHIP_TOLERANCE)
         if not good.all():
-            rule = context_rule(self._name, num_contexts, soft=True)
+            rule = context_rule(self.layer.name, num_contexts, soft=True)
             raise ValueError(f"{rule} Received: {context[~good][0]}")
         return *np.nonzero(context), context[context > 0]

@@ -6,17 +6,16 @@ from typing import Any
 import keras
 from keras.layers import BatchNormalization
 
-from keras_sbn.contexts.names import NamedContexts
+from keras_sbn.contexts.table import Table, table_of
 from keras_sbn.graph.finding import describe, sublayers
 from keras_sbn.layers.kmeans_assignment import KMeansAssignment
 from keras_sbn.layers.sbn.layer import SupervisedBatchNormalization
 from keras_sbn.runtime.interception import scratch_weights
 from keras_sbn.statistics import cautions
 from keras_sbn.statistics.calibration import calibrate
-from keras_sbn.statistics.named_source import by_name
 from keras_sbn.statistics.population import Norm
 from keras_sbn.statistics.route import Route
-from keras_sbn.statistics.source import Source
+from keras_sbn.statistics.source import Source, by_name
 
 
 @dataclass(frozen=True)
@@ -26,8 +25,7 @@ class Recalibration:
     model: keras.Model
     layers: list[Norm]
     source: Source
-    # The `ContextModel` that owns `model`, if one does.
-    owner: NamedContexts | None = None
+    table: Table | None = None
 
     def check(self) -> None:
         """Raises unless the first batch fits the model, ids included."""
@@ -45,11 +43,9 @@ class Recalibration:
         cautions.warn_of_frozen(self.layers)
         populations = calibrate(self.model, self.layers, self.source, verbose)
         names = None
-        if self.owner is not None:
-            rows = next(iter(populations.values())).rows
-            self.owner.mark_measured({k: round(n) for k, n in enumerate(rows.tolist()) if n})
-            known = self.owner.contexts
-            names = dict(zip(self.owner.encode(known).tolist(), known, strict=True))
+        if self.table is not None:
+            self.table.mark_measured(next(iter(populations.values())).rows)
+            names = {k: name for name, k in self.table.ids.items()}
         cautions.warn_of_rows(populations, self.source.argument, names)
 
 
@@ -59,9 +55,8 @@ def plan(
     """Chooses the SBN layers of `model` or, if it has none, its BN layers."""
     if not isinstance(model, keras.Model):
         raise TypeError(f"Argument `model` must be a Keras model. Received: model={model!r}")
-    owner = None
-    if isinstance(model, NamedContexts):
-        owner, model, source = model, model.network, by_name(model, source, context)
+    if (table := table_of(model)) is not None:
+        model, source = table.network, by_name(table, source, context)
     elif context is not None:
         raise ValueError(
             f"Argument `context` takes the names of a `ContextModel`, but {describe(model)} has "
@@ -82,8 +77,8 @@ def plan(
             f"Argument `model` must be built, but {describe(model)} is not. Call it on a batch."
         )
     if include_frozen is None:
-        include_frozen = owner is None
-        if owner is not None and not any(layer.trainable for layer in layers):
+        include_frozen = table is None
+        if table is not None and not any(layer.trainable for layer in layers):
             raise ValueError(
                 "Every SBN layer of this `ContextModel` is frozen, so there is nothing to "
                 "recalibrate. Call `model.adapt(x, name)`, which is made for frozen layers."
@@ -98,4 +93,4 @@ def plan(
                 f"Layer {describe(layer)} overrides `BatchNormalization.call`, so what it "
                 "normalizes cannot be seen. Write it as a layer that holds a `BatchNormalization`."
             )
-    return Recalibration(model, layers, source, owner)
+    return Recalibration(model, layers, source, table)

@@ -18,7 +18,7 @@ import keras
 import numpy as np
 from keras import KerasTensor, ops, tree
 
-from keras_sbn.contexts.id_input import find_id_inputs
+from keras_sbn.contexts.id_input import check_shapes, find_id_inputs
 from keras_sbn.graph.finding import describe, sublayers
 from keras_sbn.graph.inlining import Entry, inline
 from keras_sbn.graph.steps import Step, is_graph, needed, substitute
@@ -28,7 +28,6 @@ from keras_sbn.ops import Tensor, backend
 from keras_sbn.runtime import interception, streaming
 from keras_sbn.runtime.host import map_arrays
 from keras_sbn.statistics.population import Norm, check_ids
-from keras_sbn.statistics.source import check_shapes
 
 SBN = SupervisedBatchNormalization
 

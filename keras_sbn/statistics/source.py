@@ -1,18 +1,20 @@
-"""The data that statistics are measured on, and its checks against a model's inputs."""
+"""The data that statistics are measured on, as batches for a model."""
 
-from collections.abc import Callable, Collection, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from types import SimpleNamespace
 from typing import Any
 
 import keras
 import numpy as np
-from keras import KerasTensor, tree
+from keras import tree
 
 from keras_sbn.arguments import check_count, check_integer
 from keras_sbn.contexts.id_input import Contexts
-from keras_sbn.graph.steps import is_graph, match
+from keras_sbn.contexts.table import Table
 from keras_sbn.runtime import streaming
+from keras_sbn.runtime.host import take_rows
+from keras_sbn.statistics.rows import read_rows
 
 CACHE_BYTES = 2**29
 
@@ -66,36 +68,24 @@ def without_targets(data: Any, contexts: Contexts) -> Any:
     )
 
 
-def feed(model: keras.Model, contexts: Contexts, batch: Any, ids: np.ndarray, argument: str) -> Any:
-    """The inputs of `model`, from a batch that lacks the ids."""
-    # The route checks for missing inputs. A subclassed model knows only its first batch's shapes.
-    names = {x.name for x in tree.flatten(contexts.data_inputs)} if is_graph(model) else ()
-    check_shapes(contexts.data_inputs, batch, argument, names, count_only=not is_graph(model))
-    return contexts.feed(batch, ids)
+def by_name(table: Table, source: Source, context: Any) -> Source:
+    """Feeds the network each row under its own id, and once more under the pooled one."""
+    ids = table.encode(context)
+    # One context's rows are no sample of all the contexts.
+    pools = np.ptp(ids) > 0 or table.pooled in np.ravel(ids) or len(table.ids) == 1
+    data = without_targets(source.data, table.contexts)
+    if context is None:
+        data = streaming.without_targets(source.data, table.network)
+    elif np.ndim(ids):
+        rows = read_rows(table, data, None, context, ("data", "context"))
+        data, context = [*rows.x, rows.ids], None
 
+    def complete(batch: Any) -> list[Any]:
+        batch = batch if context is not None else [*table.contexts.split(batch)]
+        x, _, ids = read_rows(table, batch, None, context, ("data", "context"))
+        named = np.flatnonzero(ids != table.pooled)
+        parts = [take_rows((x, ids), named)] * bool(named.size)
+        parts += [(x, np.full_like(ids, table.pooled))] * bool(pools)
+        return [table.contexts.feed(*part) for part in parts]
 
-def check_shapes(
-    inputs: Any, given: Any, argument: str, optional: Collection[str], count_only: bool = False
-) -> list[np.ndarray | None]:
-    """Orders a batch like the flat, symbolic `inputs`, or raises if it does not fit them."""
-    flat, values = tree.flatten(inputs), match(inputs, given)
-    as_many = isinstance(given, dict) or len(tree.flatten(given)) == len(flat)
-    if not as_many or not all(
-        x.name in optional if value is None else count_only or _fits(x, value)
-        for x, value in zip(flat, values, strict=True)
-    ):
-        expected = {x.name: (None, *x.shape[1:]) for x in flat}
-        received = tree.map_structure(lambda x: None if x is None else str(tuple(x.shape)), given)
-        raise ValueError(
-            f"Argument `{argument}` must hold the inputs {expected}. "
-            f"Received: a batch of shapes {received}"
-        )
-    return values
-
-
-def _fits(x: KerasTensor, value: np.ndarray) -> bool:
-    expected, shape = tuple(x.shape[1:]), tuple(value.shape[1:])
-    return any(
-        len(a) == len(b) and all(m in (None, n) for m, n in zip(a, b, strict=True))
-        for a, b in [(expected, shape), ((*expected, 1), shape), (expected, (*shape, 1))]
-    )
+    return replace(source, data=data, complete=complete)
