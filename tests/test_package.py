@@ -48,7 +48,7 @@ def sources(*left_out):
 
 
 def test_few_modules_name_a_backend():
-    allowed = ["ops/backend", "runtime/", "layers/sbn/", "contexts/table_rows"]
+    allowed = ["ops/backend", "runtime/", "layers/sbn/"]
     allowed += [f"federated/{name}" for name in ("epochs", "seeding", "hidden_state", "gpu_memory")]
     for path in sources(*allowed, "adamatch/views"):
         assert not FRAMEWORKS & {top for top, *_ in imports(path)}, path

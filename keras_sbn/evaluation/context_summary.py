@@ -7,7 +7,7 @@ import keras
 import numpy as np
 
 from keras_sbn.arguments import check_count
-from keras_sbn.contexts.names import NamedContexts
+from keras_sbn.contexts.table import table_of
 from keras_sbn.graph.finding import describe, sublayers
 from keras_sbn.layers.sbn.layer import SupervisedBatchNormalization
 from keras_sbn.runtime.host import to_host
@@ -46,7 +46,7 @@ def summarize_contexts(model: keras.Model, steps: int | None = None) -> ContextS
     """
     if not isinstance(model, keras.Model):
         raise TypeError(f"Argument `model` must be a Keras model. Received: model={model!r}")
-    is_named = isinstance(model, NamedContexts)
+    is_named = table_of(model) is not None
     network = model.network if is_named else model
     found = list(_named_layers(network, "", {id(network)}))
     if not found:

@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any
 import keras
 import numpy as np
 
-from keras_sbn.contexts.names import NamedContexts, check_named, read_names
+from keras_sbn.contexts.names import check_named, read_names
+from keras_sbn.contexts.table import table_of
 from keras_sbn.evaluation.context_summary import ContextSummary, summarize_contexts
 from keras_sbn.evaluation.titles import shorten
 from keras_sbn.extras import import_extra
@@ -80,7 +81,7 @@ def plot_contexts(
     """
     pyplot = import_extra("matplotlib.pyplot", "plot")
     summary = summarize_contexts(model, steps)
-    if context_names is None and isinstance(model, NamedContexts):
+    if context_names is None and table_of(model) is not None:
         context_names = map(str, model.contexts)
     names = _check_names(context_names, summary.rows.shape[1])
     if context is not None:
@@ -130,7 +131,7 @@ def _check_names(names: Iterable[str] | None, num_contexts: int) -> list[str]:
 
 
 def _columns(model: keras.Model, context: Any) -> list[int]:
-    if not isinstance(model, NamedContexts):
+    if table_of(model) is None:
         raise ValueError(
             f"Argument `context` takes the names of a `ContextModel`, but '{model.name}' has only "
             "ids. To label those, pass `context_names`."

@@ -12,7 +12,7 @@ import keras
 import numpy as np
 from keras.optimizers import LossScaleOptimizer
 
-from keras_sbn.contexts.names import NamedContexts
+from keras_sbn.contexts.table import table_of
 from keras_sbn.federated import hidden_state
 from keras_sbn.federated.accumulation import PENDING, Accumulation
 from keras_sbn.federated.aggregation import Update, counter_keys, rows_added
@@ -42,7 +42,7 @@ class Trainer:
     """Trains one client after another on one compiled model, and leaks nothing between them."""
 
     def __init__(self, model: keras.Model, weights: Weights, strategy: Strategy) -> None:
-        if isinstance(model, NamedContexts):
+        if table_of(model) is not None:
             raise ValueError(
                 "`model` must not be a `ContextModel`, whose `fit` keeps a summary of the training "
                 "data outside its weights. Train the network that `keras_sbn.convert` gives, and "

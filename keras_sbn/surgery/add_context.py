@@ -6,13 +6,13 @@ import keras
 import numpy as np
 
 from keras_sbn.contexts.id_input import build_contexts, find_contexts
-from keras_sbn.contexts.names import NamedContexts
 from keras_sbn.contexts.resizing import resize
+from keras_sbn.contexts.table import table_of
 from keras_sbn.graph.copying import copy_model
 from keras_sbn.runtime.host import assign, count_rows
 from keras_sbn.runtime.streaming import BATCH_SIZE
 from keras_sbn.statistics.recalibration import Recalibration
-from keras_sbn.statistics.source import CACHE_BYTES, Source, feed, without_targets
+from keras_sbn.statistics.source import CACHE_BYTES, Source, without_targets
 
 
 def add_context(
@@ -65,9 +65,9 @@ def add_context(
 
     def with_new_id(batch: Any) -> list[Any]:
         ids = np.full(count_rows(batch, "x"), old.size, "int32")
-        return [feed(model, old, batch, ids, "x")]
+        return [old.feed(old.check(batch), ids)]
 
-    if isinstance(model, NamedContexts):
+    if table_of(model) is not None:
         raise TypeError(
             "A `ContextModel` gains a context by name, in place: call `model.adapt(x, name)`."
         )

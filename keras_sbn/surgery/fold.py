@@ -10,8 +10,8 @@ from keras import KerasTensor, layers, ops, tree
 from keras_sbn.arguments import is_integer
 from keras_sbn.contexts.custom_layers import ScopedBatchNormalization, WithContext
 from keras_sbn.contexts.id_input import context_of, find_id_inputs, find_readers, in_use
-from keras_sbn.contexts.names import NamedContexts
 from keras_sbn.contexts.rewriting import ContextRewriter
+from keras_sbn.contexts.table import table_of
 from keras_sbn.graph.copying import custom_objects
 from keras_sbn.graph.edited import Edited, Removed
 from keras_sbn.graph.finding import check_not_overridden, describe, find_layers
@@ -64,7 +64,7 @@ def fold(model: keras.Model, context: int | str | None = None) -> keras.Model:
         keras_sbn.fold(converted, context=2).save("context_2.keras")
         ```
     """
-    if isinstance(model, NamedContexts):
+    if table_of(model) is not None:
         if np.ndim(ids := model.encode(context)):
             raise ValueError(f"Argument `context` must be one name. Received: context={context!r}")
         return fold(model.network, int(ids))

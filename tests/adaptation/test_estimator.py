@@ -37,7 +37,7 @@ def training_values(reading):
 
 def test_the_reference_holds_the_moments_of_each_class():
     model = trained()
-    z, reference = training_values(Reading(model)), model._slots.reference
+    z, reference = training_values(Reading(model)), model._knowledge.reference
     assert_allclose(reference.shares, [1 / 3] * 3)
     assert_allclose(reference.mean, [z[np.equal(Y, c)].mean(axis=0) for c in range(3)], atol=1e-4)
     assert_allclose(reference.variance, [z[np.equal(Y, c)].var(0) for c in range(3)], atol=1e-4)
@@ -52,7 +52,7 @@ def test_the_reference_holds_the_moments_of_each_class():
 def test_adapt_agrees_with_numpy(choice, spread, labelled):
     model, rows = trained(), CHOICES[choice]
     x = subject(10, spread=spread)[0][rows]
-    reading, reference = Reading(model), model._slots.reference
+    reading, reference = Reading(model), model._knowledge.reference
     labels = NEW_Y[rows] if labelled else None
     expected, mix = reading.adapt(
         x, training_values(reading), Y, reference.scatter, reference.contrasts, labels

@@ -9,7 +9,8 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from keras_sbn import ContextModel
-from keras_sbn.adaptation import adapting, slots
+from keras_sbn.adaptation import adapting
+from keras_sbn.contexts import table
 from tests.adaptation import cases
 from tests.adaptation.cases import NAMES, NEW_X, NEW_Y, WHO, X, Y, predict, snapshot
 
@@ -40,7 +41,7 @@ def test_other_contexts_and_the_compiled_step_stay(change):
 @pytest.mark.parametrize("change", CHANGES)
 def test_an_interrupted_change_leaves_the_model_as_it_was(change, monkeypatch):
     model = cases.trained()
-    state, before, write = snapshot(model), predict(model, X[:96], "bo"), slots.write_row
+    state, before, write = snapshot(model), predict(model, X[:96], "bo"), table.write_row
     calls = iter(range(99))
 
     def interrupted(variables, k, rows):
@@ -49,7 +50,7 @@ def test_an_interrupted_change_leaves_the_model_as_it_was(change, monkeypatch):
             raise KeyboardInterrupt
         write(variables, k, rows)
 
-    monkeypatch.setattr(slots, "write_row", interrupted)
+    monkeypatch.setattr(table, "write_row", interrupted)
     with pytest.raises(KeyboardInterrupt):
         CHANGES[change](model)
     assert snapshot(model) == state
@@ -176,7 +177,7 @@ BAD = [
     (lambda m: m.predict([X, np.full(384, 9)]), "from `model.encode`.*with 9"),
     (lambda m: m.predict([X, WHO]), "names go in `context=`"),
     (lambda m: m.predict(iter([X]), context="ann"), "carries its own ids"),
-    (lambda m: m(X), r"takes `\[x, ids\]`"),
+    (lambda m: m(X), r"called on `\[x, context\]`"),
     (lambda m: m.set_context("a", {}), "another network"),
     (lambda m: m.set_context("a", m.get_context("bo") | {"rows": np.nan}), "'rows'.*finite"),
     (lambda m: ContextModel(cases.network(), ["a", "b", "a"]), "'a' is repeated"),

@@ -109,7 +109,7 @@ def test_data_sets(kind):
         data = tf.data.Dataset.from_tensor_slices(((x, ids), y)).batch(128).repeat()
     model.fit(data, steps_per_epoch=3, shuffle=False, verbose=0)
     assert_settled(model)
-    assert model.network.get_layer("first").samples_seen.numpy()[model.encode(None)] == 1 + 96
+    assert model.network.get_layer("first").samples_seen.numpy()[model.encode(None)] == 384
     assert len(model.adapt(NEW_X, "new").class_mix) == 3
 
 

@@ -112,9 +112,9 @@ def test_a_stream_outlives_a_call_without_a_finite_row():
 def test_a_name_in_the_place_of_the_batch_size_is_pointed_out():
     model = cases.trained()
     model.adapt(NEW_X, 32)
-    with pytest.raises(TypeError, match="'ann' is taken as `batch_size`"):
+    with pytest.raises(TypeError, match="'ann' could be `batch_size`"):
         model.predict(X, "ann")
-    with pytest.warns(UserWarning, match="32 is taken as `batch_size`"):
+    with pytest.raises(TypeError, match="32 could be `batch_size`"):
         model.predict(X, 32, verbose=0)
 
 

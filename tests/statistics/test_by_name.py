@@ -77,10 +77,10 @@ def test_frozen_layers_keep_their_statistics():
     ("data", "context", "message"),
     [
         (X, "bob", "no context named 'bob'"),
-        (X, NAMES[:5], "`data` and `context` must have the same number of rows"),
-        (X, None, "give the rows' names as `context`"),
-        ([X, NAMES], None, "names go in `context`"),
-        ([X, np.full(60, 9)], None, "Received: 9"),
+        (X, NAMES[:5], "one for each of the 60 rows"),
+        (X, None, "come from `model.encode"),
+        ([X, NAMES], None, "names go in `context=`"),
+        ([X, np.full(60, 9)], None, "with 9"),
         (X[:, :2], NAMES, "must hold the inputs"),
     ],
 )
