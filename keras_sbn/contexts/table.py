@@ -142,20 +142,28 @@ class Table:
             yield
             return
         rows, names, kept = self.rows, self.names, min(size, len(self.names))
-        with contextlib.ExitStack() as undo:
-            undo.callback(vars(self).update, rows=rows, names=names)
-            undo.callback(self._refit, model, kept)
-            undo.enter_context(all_or_nothing(self.weights.values(), _scope_of(model)))
-            for layer in self.layers.values():
-                for setting in {"num_contexts", "given_priors"} & vars(layer).keys():
-                    undo.callback(setattr, layer, setting, getattr(layer, setting))
-            with _scope_of(model)():
-                resize(self.layers.values(), [*range(kept), *[None] * (size - kept)])
-            self._refit(model, kept)
-            self.rows = np.pad(rows[:kept], (0, size - kept))
-            self.names = [*names[:kept], *[None] * (size - kept)]
-            yield
-            undo.pop_all()
+        settings = [
+            (layer, key, getattr(layer, key))
+            for layer in self.layers.values()
+            for key in {"num_contexts", "given_priors"} & vars(layer).keys()
+        ]
+        strategy = getattr(model, "distribute_strategy", None)
+        scope = contextlib.nullcontext if strategy is None else strategy.scope
+        try:
+            with all_or_nothing(self.weights.values(), scope):
+                with scope():
+                    resize(self.layers.values(), [*range(kept), *[None] * (size - kept)])
+                    self._refit(model, kept)
+                self.rows = np.pad(rows[:kept], (0, size - kept))
+                self.names = [*names[:kept], *[None] * (size - kept)]
+                yield
+        except BaseException:
+            self.rows, self.names = rows, names
+            for setting in settings:
+                setattr(*setting)
+            with scope():
+                self._refit(model, kept)
+            raise
 
     def _refit(self, model: keras.Model, kept: int) -> None:
         """Renews what has the weights' shapes in it: compiled steps, and the optimizer's state."""
@@ -164,20 +172,14 @@ class Table:
         old = getattr(model, "optimizer", None)
         if old is None or not old.built or not any(w.trainable for w in self.weights.values()):
             return
-        with _scope_of(model)():
-            new = copy_optimizer(old, [(weight, weight) for weight in model.trainable_variables])
-            new.build(model.trainable_variables)
+        new = copy_optimizer(old, [(weight, weight) for weight in model.trainable_variables])
+        new.build(model.trainable_variables)
         for before, after in zip(old.variables, new.variables, strict=True):
             value = to_host(before)
             if before.shape != after.shape:
                 value = np.concatenate([value[:kept], to_host(after)[kept:]])
             assign(after, value)
         model.optimizer = new
-
-
-def _scope_of(model: keras.Model) -> Callable[[], Any]:
-    strategy = getattr(model, "distribute_strategy", None)
-    return contextlib.nullcontext if strategy is None else strategy.scope
 
 
 def _ignore(name: Name) -> None:
