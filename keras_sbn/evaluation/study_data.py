@@ -7,10 +7,10 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_sbn.adaptation.inputs import finite_rows
 from keras_sbn.contexts.names import Name, check_named, read_names
 from keras_sbn.runtime.host import count_rows, take_rows, to_host
 from keras_sbn.statistics.labels import NO_CLASS, check_labels, read_classes
+from keras_sbn.statistics.rows import finite_rows
 
 
 @dataclass(frozen=True)
