@@ -6,6 +6,7 @@ from typing import TypeVar
 
 import keras
 
+from keras_sbn.ops import Tensor
 from keras_sbn.ops.backends import portable
 
 _Function = TypeVar("_Function", bound=Callable)
@@ -23,27 +24,48 @@ def _best(function: _Function) -> _Function:
 
 
 is_concrete = _best(portable.is_concrete)
-require = _best(portable.require)
+assert_in_graph = _best(portable.assert_in_graph)
 branch = _best(portable.branch)
 can_loop = _best(portable.can_loop)
 loop = _best(portable.loop)
 sum_over_replicas = _best(portable.sum_over_replicas)
-on_all_replicas = _best(portable.on_all_replicas)
+is_alone = _best(portable.is_alone)
 peek = _best(portable.peek)
-as_indices = _best(portable.as_indices)
-cast = _best(portable.cast)
-ones_like = _best(portable.ones_like)
 read = _best(portable.read)
 hold = _best(portable.hold)
 place = _best(portable.place)
-snapshot = _best(portable.snapshot)
-where = _best(portable.where)
-all_true = _best(portable.all_true)
-sqrt = _best(portable.sqrt)
-stop_gradient = _best(portable.stop_gradient)
-finite_rows = _best(portable.finite_rows)
 gather = _best(portable.gather)
 segment_sum = _best(portable.segment_sum)
-train_on_known_ids = _best(portable.train_on_known_ids)
 position_moments = _best(portable.position_moments)
 scale_and_shift = _best(portable.scale_and_shift)
+# The same at rank 3 or more, with a gradient that suits the backend's compiler.
+scale_and_shift_to_train = getattr(_native, "scale_and_shift_to_train", scale_and_shift)
+
+# Eager torch pays for Keras's dispatch at every step, which costs more than these small ops do.
+cast = _best(keras.ops.cast)
+ones_like = _best(keras.ops.ones_like)
+where = _best(keras.ops.where)
+all_true = getattr(_native, "all_true", keras.ops.all)
+sqrt = _best(keras.ops.sqrt)
+stop_gradient = _best(keras.ops.stop_gradient)
+
+
+def require(ok: Tensor, message: str, value: Tensor) -> Tensor:
+    """Returns `value`; raises `message` unless `ok`, wherever the backend is able to raise."""
+    if not is_concrete(ok):
+        return assert_in_graph(ok, message, value)
+    if not ok:
+        raise ValueError(message)
+    return value
+
+
+def on_all_replicas(flag: Tensor | bool) -> Tensor | bool:
+    """Whether a scalar flag is set on every replica."""
+    if is_alone(flag):
+        return flag
+    return sum_over_replicas([1 - keras.ops.cast(flag, "float32")])[0] <= 0
+
+
+def snapshot(variable: keras.Variable, dtype: str) -> Tensor:
+    """The variable's value now, which a later assignment does not reach."""
+    return read(variable, dtype) if variable.trainable else hold(read(variable, dtype))

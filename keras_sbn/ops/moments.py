@@ -6,14 +6,13 @@ of every order exact.
 """
 
 import math
-from functools import partial
 from typing import NamedTuple
 
 from keras import ops
 
 from keras_sbn.ops import Tensor, backend
 from keras_sbn.ops.axes import position_axes
-from keras_sbn.ops.backends.portable import Apply, averaged_moments
+from keras_sbn.ops.backends.portable import averaged_moments
 
 # Divisor for a context without values; its square, which gradients hold, does not underflow.
 _TINY = 1e-12
@@ -30,34 +29,19 @@ class Moments(NamedTuple):
     variance: Tensor
 
 
-class Pooled(NamedTuple):
-    """Each context's moments in a batch. Its mean is `pivot + offset`."""
-
-    rows: Tensor  # (K, 1)
-    count: Tensor  # (K, 1), or (K, C) if a mask covers the channels
-    pivot: Tensor  # A constant.
-    offset: Tensor
-    variance: Tensor
-    distance: Tensor | None  # (N, C), from each sample's mean to its context's pivot
-
-
-def reduce_samples(x: Tensor, axis: int, mask: Tensor | None = None) -> tuple[Moments, Apply]:
-    """Each sample's moments by channel, and a function that scales and shifts `x`, to call once.
-
-    `mask` is boolean and has the rank of `x`.
-    """
+def reduce_samples(x: Tensor, axis: int, mask: Tensor | None = None) -> Moments:
+    """Each sample's moments by channel. `mask` is boolean and has the rank of `x`."""
     positions = position_axes(x, axis)
-    apply: Apply = partial(backend.scale_and_shift, x, axis=axis)
     if not positions:
         if mask is None:
-            return Moments(None, x, None), apply
-        return Moments(ops.cast(mask, x.dtype), backend.where(mask, x, 0.0), None), apply
+            return Moments(None, x, None)
+        return Moments(ops.cast(mask, x.dtype), backend.where(mask, x, 0.0), None)
 
     if mask is None:
-        mean, variance, apply = backend.position_moments(x, axis)
+        mean, variance = backend.position_moments(x, axis)
         size = math.prod([ops.shape(x)[position] for position in positions])
         size = size if isinstance(size, int) else ops.cast(size, x.dtype)
-        return Moments(backend.ones_like(mean[:, :1]) * size, mean, variance), apply
+        return Moments(backend.ones_like(mean[:, :1]) * size, mean, variance)
 
     one_channel = x[(slice(None),) * (axis % len(x.shape)) + (slice(1),)]
     count = ops.sum(backend.ones_like(one_channel) * ops.cast(mask, x.dtype), positions)
@@ -66,7 +50,7 @@ def reduce_samples(x: Tensor, axis: int, mask: Tensor | None = None) -> tuple[Mo
         return ops.sum(backend.where(mask, values, 0.0), positions) / ops.maximum(count, 1.0)
 
     # Padding may hold anything, so it is cleared before it can reach a gradient.
-    return Moments(count, *averaged_moments(backend.where(mask, x, 0.0), axis, average)), apply
+    return Moments(count, *averaged_moments(backend.where(mask, x, 0.0), axis, average))
 
 
 def sample_moments(x: Tensor, axis: int, mask: Tensor | None = None) -> Moments:
@@ -78,36 +62,16 @@ def sample_moments(x: Tensor, axis: int, mask: Tensor | None = None) -> Moments:
     if mask is not None:
         mask = ops.cast(mask, "bool")
         mask = mask if len(mask.shape) == len(x.shape) else ops.expand_dims(mask, -1)
-    count, mean, variance = reduce_samples(x, axis, mask)[0]
+    count, mean, variance = reduce_samples(x, axis, mask)
     count = backend.ones_like(mean[:, :1]) if count is None else count
     return Moments(count, mean, ops.zeros_like(mean) if variance is None else variance)
 
 
 def finite_samples(samples: Moments) -> Tensor:
-    """Which samples hold neither NaN nor inf, as `(N,)` booleans."""
-    return backend.finite_rows(samples.mean, samples.variance)
-
-
-def segment_moments(ids: Tensor, kept: Tensor, size: int, samples: Moments) -> Pooled:
-    """Pools the `kept` samples by id over all replicas, at a cost of N x C."""
-    segments = backend.where(kept, ids, size)
-
-    def pool(values: Tensor) -> Tensor:
-        values = values if samples.count is None else values * samples.count
-        return backend.segment_sum(values, segments, size)
-
-    constant = backend.stop_gradient(samples.mean)
-    rows = backend.segment_sum(backend.ones_like(constant[:, :1]), segments, size)
-    count = rows if samples.count is None else backend.segment_sum(samples.count, segments, size)
-    rows, count, total = backend.sum_over_replicas([rows, count, pool(constant)])
-    share = 1.0 / backend.where(count > 0, count, 1.0)
-    pivot = total * share
-    distance = samples.mean - backend.gather(pivot, ids)
-    squares = distance * distance
-    squares = squares if samples.variance is None else squares + samples.variance
-    total, squares = backend.sum_over_replicas([pool(distance), pool(squares)])
-    offset = total * share
-    return Pooled(rows, count, pivot, offset, _variance(offset, squares * share), distance)
+    """Which samples hold no NaN, no inf and nothing whose square overflows, as `(N,)` booleans."""
+    mean = backend.stop_gradient(samples.mean)
+    squares = mean * mean if samples.variance is None else mean * mean + samples.variance
+    return ops.sum(backend.stop_gradient(squares), axis=1) < math.inf
 
 
 def weighted_moments(weights: Tensor, count: Tensor, mean: Tensor, variance: Tensor) -> Moments:
@@ -132,10 +96,11 @@ def weighted_moments(weights: Tensor, count: Tensor, mean: Tensor, variance: Ten
         [ops.sum(weights * distance, 0), ops.sum(weights * squares, 0)]
     )
     offset = total * share
-    return Moments(count, pivot + offset, _variance(offset, squares * share))
+    return Moments(count, pivot + offset, variance_about(offset, squares * share))
 
 
-def _variance(offset: Tensor, mean_square: Tensor) -> Tensor:
+def variance_about(offset: Tensor, mean_square: Tensor) -> Tensor:
+    """The variance of values whose distances from a pivot have this mean and mean square."""
     variance = mean_square - offset * offset
     # Rounding can take a constant channel below zero. NaN passes through.
     return backend.where(variance < 0, 0.0, variance)

@@ -7,6 +7,7 @@ from numpy.testing import assert_allclose
 
 from keras_sbn.ops import backend
 from keras_sbn.ops.backends import portable
+from keras_sbn.ops.moments import Moments, finite_samples
 from tests.layers.sbn.cases import ids, normal
 from tests.running import BACKEND, MODES, gradients, in_mode, to_numpy, to_tensors
 
@@ -34,8 +35,9 @@ def test_passes_over_x(mode, shape, axis):
     """The last two shapes are long, since JAX sums a few positions in another way."""
 
     def function(module, x, scale, shift):
-        mean, variance, apply = module.position_moments(x, axis)
-        y = apply(scale / module.sqrt(variance), shift - mean)
+        mean, variance = module.position_moments(x, axis)
+        apply = getattr(module, "scale_and_shift_to_train", module.scale_and_shift)
+        y = apply(x, scale / ops.sqrt(variance), shift - mean, axis)
         return ops.sum(ops.sin(module.scale_and_shift(y, shift, scale, axis)))
 
     assert_same(function, [normal(shape), normal((3, 2), 1), normal((3, 2), 2)], mode)
@@ -50,9 +52,8 @@ def test_pooling_by_id(mode):
     assert_same(function, [normal((4, 2))], mode)
 
 
-def test_finite_rows():
+def test_finite_samples():
     rows = to_tensors(np.array([[1, 2], [np.nan, 0], [0, -np.inf], [1e30, 0]], "float32"))
-    for module in (backend, portable):
-        assert to_numpy(module.finite_rows(rows, None)).tolist() == [True, False, False, False]
-        found = module.finite_rows(ops.ones_like(rows), ops.abs(rows))
-        assert to_numpy(found).tolist() == [True, False, False, True]
+    assert to_numpy(finite_samples(Moments(None, rows, None))).tolist() == [1, 0, 0, 0]
+    found = finite_samples(Moments(None, ops.ones_like(rows), ops.abs(rows)))
+    assert to_numpy(found).tolist() == [1, 0, 0, 1]

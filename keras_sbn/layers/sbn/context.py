@@ -50,9 +50,8 @@ def usable_contexts(samples_seen: Tensor) -> Tensor:
 
 
 def _read_ids(ids: Tensor, num_contexts: int, samples_seen: Tensor | None) -> Context:
-    verdict = _judge_on_host(ids, num_contexts, samples_seen)
-    if verdict == (True, True):
-        return Context(backend.as_indices(ids), None, None, None, True, True)
+    if _known_on_host(ids, num_contexts, samples_seen):
+        return Context(backend.cast(ids, "int64"), None, None, None, True, True)
     dtype = ops.dtype(ids)
     if dtype not in ("int32", "float64"):
         # Unlike int32, float32 cannot wrap a huge id into the valid range.
@@ -64,7 +63,7 @@ def _read_ids(ids: Tensor, num_contexts: int, samples_seen: Tensor | None) -> Co
     ids = ops.cast(backend.where(known, ids, 0), "int32")
     if samples_seen is not None:
         known = known & backend.gather(usable_contexts(samples_seen), ids)
-    return Context(ids, None, known, valid, *(verdict or _judge(known, valid)))
+    return Context(ids, None, known, valid, *_judge(known, valid))
 
 
 def _read_memberships(memberships: Tensor, samples_seen: Tensor | None) -> Context:
@@ -84,15 +83,12 @@ def _judge(known: Tensor, valid: Tensor) -> tuple[Tensor | bool, Tensor | bool]:
     return (True, True) if all_known else (False, bool(backend.all_true(valid)))
 
 
-def _judge_on_host(
-    ids: Tensor, num_contexts: int, samples_seen: Tensor | None
-) -> tuple[bool, bool] | None:
-    """`_judge` from a single copy to the host, on a backend where that saves time."""
+def _known_on_host(ids: Tensor, num_contexts: int, samples_seen: Tensor | None) -> bool:
+    """Whether a single copy to the host shows every row known, where that saves time."""
     values = backend.peek([ids] if samples_seen is None else [ids, samples_seen])
     if values is None:
-        return None
+        return False
     given, seen = values[: len(ids)], values[len(ids) :] > 0
-    known = (given >= 0) & (given < num_contexts) & (given == np.floor(given))
-    if not known.all():
-        return False, bool((known | (given == UNKNOWN)).all())
-    return bool(not seen.any() or seen[given.astype("int64")].all()), True
+    if not ((given >= 0) & (given < num_contexts) & (given == np.floor(given))).all():
+        return False
+    return bool(not seen.any() or seen[given.astype("int64")].all())

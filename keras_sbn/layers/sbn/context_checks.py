@@ -16,14 +16,10 @@ Shape = Sequence[int | None]
 def check_pair(name: str, inputs: Any, num_contexts: int) -> list[Any]:
     """Returns `[x, context]` as Keras can take it, before Keras converts either."""
     if not isinstance(inputs, list | tuple) or len(inputs) != 2 or inputs[0] is None:
-        received = (
-            f"a tensor of shape {tuple(inputs.shape)}"
-            if hasattr(inputs, "shape")
-            else f"{type(inputs).__name__} {_describe(inputs)}"
-        )
+        shapes = keras.tree.map_structure(lambda item: getattr(item, "shape", item), inputs)
         raise ValueError(
             f"Layer '{name}' must be called on `inputs=[x, context]`; use `[x, None]` if no row's "
-            f"context is known. Received: {received}."
+            f"context is known. Received: {type(inputs).__name__} of shape {shapes}."
         )
     x, context = inputs
     if context is None:
@@ -46,20 +42,13 @@ def check_pair(name: str, inputs: Any, num_contexts: int) -> list[Any]:
             '`sklearn.preprocessing.OrdinalEncoder(handle_unknown="use_encoded_value", '
             f"unknown_value=-1)`. Received: context of dtype {context.dtype}."
         )
-    if _looks_like_ids(x) and tuple(context.shape[1:]) not in ((), (1,)):
+    is_like_ids = tuple(getattr(x, "shape", ()))[1:] == (1,) and "int" in str(x.dtype)
+    if is_like_ids and tuple(context.shape[1:]) not in ((), (1,)):
         raise ValueError(
             f"Layer '{name}' takes `[x, context]`. Are the two inputs swapped? Received: "
             f"integer x of shape {tuple(x.shape)}, context.shape={tuple(context.shape)}."
         )
     return [x, context]
-
-
-def _looks_like_ids(x: Any) -> bool:
-    return tuple(getattr(x, "shape", ()))[1:] == (1,) and "int" in str(x.dtype)
-
-
-def _describe(inputs: Any) -> Any:
-    return keras.tree.map_structure(lambda item: getattr(item, "shape", item), inputs)
 
 
 def check_shapes(name: str, x: Shape, context: Shape | None, num_contexts: int, axis: int) -> None:

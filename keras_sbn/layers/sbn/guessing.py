@@ -1,24 +1,19 @@
 """Rows of unknown context: the contexts' lines, mixed by how likely each context makes the row."""
 
+import math
 from typing import Any
 
 from keras import ops
 
 from keras_sbn.layers.sbn.context import Context, usable_contexts
-from keras_sbn.layers.sbn.lines import Lines, lines_of, mix
+from keras_sbn.layers.sbn.equation import Lines, Parameters, State, lines_of, mix
 from keras_sbn.ops import Tensor, backend
 from keras_sbn.ops.moments import Moments
-from keras_sbn.ops.tables import Parameters, State
 
 # A guess takes K x C values per row. Above this many, only the unknown rows are guessed, in blocks.
 _LARGE_TABLE = 2**13
 _BLOCK_VALUES = 2**20
 _BLOCK_ROWS = 16
-
-
-def is_costly(state: State) -> bool:
-    """Whether there are too many contexts to guess for rows that do not need it."""
-    return state.mean.shape[0] * state.mean.shape[1] > _LARGE_TABLE
 
 
 def guessed_lines(
@@ -27,7 +22,8 @@ def guessed_lines(
     """The line of each row that is not known, under the moving statistics."""
     lines = lines_of(backend.hold(state.mean), state.variance, parameters)
     samples = Moments(*(None if part is None else backend.stop_gradient(part) for part in samples))
-    if is_costly(state) and context.memberships is None and backend.can_loop(samples.mean):
+    is_costly = math.prod(state.mean.shape) > _LARGE_TABLE
+    if is_costly and context.memberships is None and backend.can_loop(samples.mean):
         return _in_blocks(samples, ~context.known, lines, parameters, state)
     weights = _posterior(samples, parameters, state)
     if context.memberships is not None:

@@ -15,9 +15,9 @@ from keras_sbn.arguments import check_count
 from keras_sbn.layers.affine_normalization import AffineNormalization
 from keras_sbn.layers.sbn import context_checks, recomputation
 from keras_sbn.layers.sbn.context import Context, read_context
+from keras_sbn.layers.sbn.equation import Parameters, State
 from keras_sbn.layers.sbn.normalization import normalize_by_batch, normalize_by_state
 from keras_sbn.ops import Tensor, backend
-from keras_sbn.ops.tables import Parameters, State, Update
 from keras_sbn.runtime import interception, internals
 
 
@@ -165,8 +165,7 @@ class SupervisedBatchNormalization(AffineNormalization):
         return backend.cast(y, self.compute_dtype)
 
     def _train(self, x: Tensor, context: Context, mask: Tensor | None) -> Tensor:
-        update = Update(self.momentum, self.min_samples)
-        y, state = normalize_by_batch(x, context, mask, *self._tables(), update)
+        y, state = normalize_by_batch(x, context, mask, *self._tables())
         for weight, value in zip(self._state_weights(), state, strict=True):
             weight.assign(backend.cast(value, weight.dtype))
         return y
@@ -177,8 +176,8 @@ class SupervisedBatchNormalization(AffineNormalization):
             None if weight is None else backend.read(weight, precision)
             for weight in (self.gamma, self.beta, self.priors, *self._state_weights())
         )
-        parameters = Parameters(gamma, beta, priors, self.prior_scaling, self.epsilon, self.axis)
-        return parameters, State(*statistics)
+        settings = self.prior_scaling, self.epsilon, self.axis, self.momentum, self.min_samples
+        return Parameters(gamma, beta, priors, *settings), State(*statistics)
 
     def _state_weights(self) -> State:
         return State(self.moving_mean, self.moving_variance, self.samples_seen)

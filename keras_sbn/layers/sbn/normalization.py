@@ -1,29 +1,35 @@
-"""Supervised batch normalization (Faye, Azzag and Lebbah) as pure functions.
-
-Within a sample and channel the layer is a straight line, so x is touched only to take its
-moments and to apply that line. Everything between works on `(N, C)` and `(K, C)` tensors.
-"""
+"""A call of the layer as a pure function: by the batch's statistics, or by the moving ones."""
 
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
+import keras
 from keras import ops
 
 from keras_sbn.layers.sbn.context import Context
+from keras_sbn.layers.sbn.equation import (
+    Lines,
+    Parameters,
+    State,
+    lines_of,
+    lines_of_rows,
+    look_up,
+    mix,
+    moved,
+)
 from keras_sbn.layers.sbn.guessing import guessed_lines
-from keras_sbn.layers.sbn.lines import Lines, lines_of, lines_of_rows, look_up, mix
 from keras_sbn.ops import Tensor, backend
-from keras_sbn.ops.backends.portable import Apply
 from keras_sbn.ops.moments import (
     Moments,
-    Pooled,
     finite_samples,
     reduce_samples,
-    segment_moments,
+    variance_about,
     weighted_moments,
 )
-from keras_sbn.ops.tables import Parameters, State, Update
+
+if keras.backend.backend() == "torch":
+    from keras_sbn.layers.sbn import torch_training
 
 # Stands for a batch size that is free, when choosing between work per row and per context.
 _USUAL_BATCH = 64
@@ -39,36 +45,37 @@ class _Operands(NamedTuple):
     beta: Tensor | None
 
 
+class _Pooled(NamedTuple):
+    """Each context's moments in a batch. Its mean is `pivot + offset`."""
+
+    rows: Tensor  # (K, 1)
+    count: Tensor  # (K, 1), or (K, C) if a mask covers the channels
+    pivot: Tensor  # A constant.
+    offset: Tensor
+    variance: Tensor
+    distance: Tensor | None  # (N, C), from each sample's mean to its context's pivot
+
+
 def normalize_by_batch(
-    x: Tensor,
-    context: Context,
-    mask: Tensor | None,
-    parameters: Parameters,
-    state: State,
-    update: Update,
+    x: Tensor, context: Context, mask: Tensor | None, parameters: Parameters, state: State
 ) -> tuple[Tensor, State]:
     """Training: the output, and the state after the step."""
-    stepwise = partial(_by_batch, context=context, mask=mask, update=update)
-    if context.known is None and mask is None:
-        return backend.train_on_known_ids(x, context.ids, parameters, state, update, stepwise)
+    stepwise = partial(_by_batch, context=context, mask=mask)
+    # Only eager torch has read the ids, and found them all known.
+    if context.known is None and mask is None and torch_training.can_train(x, parameters):
+        return torch_training.train(x, context.ids, parameters, state, stepwise)
     return stepwise(x, parameters, state)
 
 
 def _by_batch(
-    x: Tensor,
-    parameters: Parameters,
-    state: State,
-    *,
-    context: Context,
-    mask: Tensor | None,
-    update: Update,
+    x: Tensor, parameters: Parameters, state: State, context: Context, mask: Tensor | None
 ) -> tuple[Tensor, State]:
     state = State(*map(backend.hold, state))
     parameters = parameters._replace(priors=backend.hold(parameters.priors))
-    samples, apply = reduce_samples(x, parameters.axis, mask)
+    samples = reduce_samples(x, parameters.axis, mask)
     batch = _pool(context, samples, mask is not None, state.mean.shape[0])
 
-    enough = batch.count >= update.min_samples
+    enough = batch.count >= parameters.min_samples
     variance = backend.where(enough, batch.variance, state.variance)
     flat = len(x.shape) == 2
     centred = flat and mask is None and batch.distance is not None
@@ -89,8 +96,10 @@ def _by_batch(
     rows = batch.distance if centred else x if flat else None
     lines = lines_of(mean, variance, parameters)
     operands = _Operands(rows, lines, context.memberships, parameters.gamma, parameters.beta)
+    apply = partial(backend.scale_and_shift_to_train, x, axis=parameters.axis)
     y = _output(apply, context, own, guessed, operands, uncentred=x if centred else None)
-    return y, _moved(state, batch, enough, update.momentum)
+    moments = batch.count, batch.pivot + batch.offset, batch.variance
+    return y, moved(state, batch.rows, Moments(*map(backend.stop_gradient, moments)), parameters)
 
 
 def normalize_by_state(
@@ -115,7 +124,7 @@ def normalize_by_state(
 
     def guessed(operands: _Operands) -> Lines:
         affine = parameters._replace(gamma=operands.gamma, beta=operands.beta)
-        samples, _ = reduce_samples(backend.stop_gradient(x), parameters.axis, mask)
+        samples = reduce_samples(backend.stop_gradient(x), parameters.axis, mask)
         soft = context._replace(memberships=operands.memberships)
         slope, intercept = guessed_lines(samples, soft, affine, state)
         if poison:
@@ -128,7 +137,7 @@ def normalize_by_state(
     return _output(apply, context, own, guessed, operands)
 
 
-def _pool(context: Context, samples: Moments, masked: bool, size: int) -> Pooled:
+def _pool(context: Context, samples: Moments, masked: bool, size: int) -> _Pooled:
     """Each context's moments, over the rows that are known, finite and not all masked."""
     kept = finite_samples(samples)
     if context.known is not None:
@@ -136,7 +145,7 @@ def _pool(context: Context, samples: Moments, masked: bool, size: int) -> Pooled
     if masked:
         kept = kept & ops.any(samples.count > 0, axis=1)
     if context.ids is not None:
-        return segment_moments(context.ids, kept, size, samples)
+        return _pool_by_id(context.ids, kept, size, samples)
     # A zero weight alone would not keep NaN out.
     weights, mean, variance = (
         None if values is None else backend.where(kept[:, None], values, 0.0)
@@ -144,11 +153,33 @@ def _pool(context: Context, samples: Moments, masked: bool, size: int) -> Pooled
     )
     (rows,) = backend.sum_over_replicas([ops.sum(backend.stop_gradient(weights), axis=0)[:, None]])
     count, mean, variance = weighted_moments(weights, samples.count, mean, variance)
-    return Pooled(rows, count, 0.0, mean, variance, None)
+    return _Pooled(rows, count, 0.0, mean, variance, None)
+
+
+def _pool_by_id(ids: Tensor, kept: Tensor, size: int, samples: Moments) -> _Pooled:
+    """As `weighted_moments` for the `kept` samples, at a cost of N x C."""
+    segments = backend.where(kept, ids, size)
+
+    def pool(values: Tensor) -> Tensor:
+        values = values if samples.count is None else values * samples.count
+        return backend.segment_sum(values, segments, size)
+
+    constant = backend.stop_gradient(samples.mean)
+    rows = backend.segment_sum(backend.ones_like(constant[:, :1]), segments, size)
+    count = rows if samples.count is None else backend.segment_sum(samples.count, segments, size)
+    rows, count, total = backend.sum_over_replicas([rows, count, pool(constant)])
+    share = 1.0 / backend.where(count > 0, count, 1.0)
+    pivot = total * share
+    distance = samples.mean - backend.gather(pivot, ids)
+    squares = distance * distance
+    squares = squares if samples.variance is None else squares + samples.variance
+    total, squares = backend.sum_over_replicas([pool(distance), pool(squares)])
+    offset = total * share
+    return _Pooled(rows, count, pivot, offset, variance_about(offset, squares * share), distance)
 
 
 def _output(
-    apply: Apply,
+    apply: Callable[[Tensor, Tensor], Tensor],
     context: Context,
     own: Callable[[_Operands], Lines],
     guessed: Callable[[_Operands], Lines],
@@ -180,20 +211,3 @@ def _output(
     else:
         result = backend.branch(context.all_known, usual, general, operands)
     return apply(*result) if operands.rows is None else result
-
-
-def _moved(state: State, batch: Pooled, enough: Tensor, momentum: float) -> State:
-    """The moving statistics after this batch, for the contexts in it."""
-    count, mean, variance = map(
-        backend.stop_gradient, (batch.count, batch.pivot + batch.offset, batch.variance)
-    )
-    # A few values say little about their spread; their distance from the moving mean does.
-    drift = mean - state.mean
-    variance = backend.where(enough, variance, variance + (1 + momentum) / 2 * drift * drift)
-    rate = (1 - momentum) * backend.where(batch.rows < 1, batch.rows, 1.0)
-    present, rest = count > 0, 1 - rate
-    return State(
-        backend.where(present, state.mean * rest + mean * rate, state.mean),
-        backend.where(present, state.variance * rest + variance * rate, state.variance),
-        state.samples_seen + batch.rows[:, 0],
-    )

@@ -1,4 +1,7 @@
-"""JAX. Under `keras.distribution` arrays are global, so sums need no step across replicas."""
+"""JAX. Under `keras.distribution` arrays are global, so sums need no step across replicas.
+
+Traced code does not raise: a debug callback could, but would copy to the host and break export.
+"""
 
 import math
 import operator
@@ -11,7 +14,7 @@ import jax
 from keras_sbn.ops import Tensor
 from keras_sbn.ops.axes import position_axes, spread
 from keras_sbn.ops.backends import portable
-from keras_sbn.ops.backends.portable import Apply, Branch
+from keras_sbn.ops.backends.portable import Branch
 
 # Up to this many positions, adding slices is faster than a reduction, which XLA does not fuse.
 _FEW_POSITIONS = 32
@@ -19,11 +22,6 @@ _FEW_POSITIONS = 32
 
 def is_concrete(x: Tensor) -> bool:
     return not isinstance(x, jax.core.Tracer)
-
-
-def require(ok: Tensor, message: str, value: Tensor) -> Tensor:
-    # A debug callback could raise under jit, but would copy to the host and break export.
-    return portable.require(ok, message, value) if is_concrete(ok) else value
 
 
 def branch(flag: Tensor, usual: Branch, general: Branch, operands: Any) -> Any:
@@ -72,17 +70,17 @@ def _mean(x: Tensor, axis: int) -> Tensor:
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(1,))
-def _moments(x: Tensor, axis: int) -> tuple[Tensor, Tensor]:
+def position_moments(x: Tensor, axis: int) -> tuple[Tensor, Tensor]:
     mean = _mean(x, axis)
     return mean, _mean((x - spread(mean, x, axis)) ** 2, axis)
 
 
-@_moments.defjvp
+@position_moments.defjvp
 def _moments_jvp(axis: int, primals: Any, tangents: Any) -> Any:
     # Using `x - mean` again here would make XLA write it to memory.
     (x,), (dx,) = primals, tangents
     positions = position_axes(x, axis)
-    mean, variance = _moments(x, axis)
+    mean, variance = position_moments(x, axis)
     d_mean = dx.mean(positions)
     return (mean, variance), (d_mean, 2 * ((x * dx).mean(positions) - mean * d_mean))
 
@@ -107,10 +105,9 @@ def _apply_short_jvp(axis: int, primals: Any, tangents: Any) -> Any:
     return _apply_short(*primals, axis), dy
 
 
-def position_moments(x: Tensor, axis: int) -> tuple[Tensor, Tensor, Apply]:
+def scale_and_shift_to_train(x: Tensor, scale: Tensor, shift: Tensor, axis: int) -> Tensor:
     if _is_short(x, axis):
-        mean, variance = _moments(x, axis)
-        return mean, variance, lambda scale, shift: _apply_short(x, scale, shift, axis)
+        return _apply_short(x, scale, shift, axis)
     *outer, _ = position_axes(x, axis)
 
     def widen(values: Tensor) -> Tensor:
@@ -119,5 +116,4 @@ def position_moments(x: Tensor, axis: int) -> tuple[Tensor, Tensor, Apply]:
         shape = [x.shape[i] if i in outer else size for i, size in enumerate(values.shape)]
         return -jax.numpy.broadcast_to(-values, shape)
 
-    mean, variance = _moments(x, axis)
-    return mean, variance, lambda scale, shift: x * widen(scale) + widen(shift)
+    return x * widen(scale) + widen(shift)

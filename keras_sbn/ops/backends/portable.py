@@ -9,11 +9,8 @@ from keras import ops
 
 from keras_sbn.ops import Tensor
 from keras_sbn.ops.axes import position_axes, spread
-from keras_sbn.ops.tables import Parameters, State, Update
 
 Branch = Callable[[Any], Any]
-Apply = Callable[[Tensor, Tensor], Tensor]
-Stepwise = Callable[[Tensor, Parameters, State], tuple[Tensor, State]]
 
 
 def is_concrete(x: Tensor) -> bool:
@@ -21,10 +18,8 @@ def is_concrete(x: Tensor) -> bool:
     return True
 
 
-def require(ok: Tensor, message: str, value: Tensor) -> Tensor:
-    """Returns `value`; raises `message` unless `ok`, wherever the backend is able to raise."""
-    if not ok:
-        raise ValueError(message)
+def assert_in_graph(ok: Tensor, message: str, value: Tensor) -> Tensor:
+    """`value`, behind a check of `ok` if the backend's traced code is able to raise."""
     return value
 
 
@@ -50,34 +45,19 @@ def loop(end: Tensor, stride: int, step: Callable[[Any, Any], Any], values: Any)
     return values
 
 
+def is_alone(x: Tensor | bool) -> bool:
+    """Whether no other replica takes part in a sum of `x`."""
+    return True
+
+
 def sum_over_replicas(values: Sequence[Tensor]) -> Sequence[Tensor]:
     """Sums tensors of one dtype over the data-parallel replicas, differentiably."""
     return values
 
 
-def on_all_replicas(flag: Tensor | bool) -> Tensor | bool:
-    """Whether a scalar flag is set on every replica."""
-    return flag
-
-
 def peek(vectors: Sequence[Tensor]) -> np.ndarray | None:
     """The vectors end to end on the host, if one copy is cheaper than a few kernels; else None."""
     return None
-
-
-def as_indices(ids: Tensor) -> Tensor:
-    """Whole numbers, in the dtype that the backend indexes with."""
-    return ops.cast(ids, "int32")
-
-
-def cast(x: Tensor, dtype: str) -> Tensor:
-    """The tensor `x` in another dtype."""
-    return ops.cast(x, dtype)
-
-
-def ones_like(x: Tensor) -> Tensor:
-    """Ones of the shape and dtype of `x`."""
-    return ops.ones_like(x)
 
 
 def read(variable: Tensor, dtype: str) -> Tensor:
@@ -90,41 +70,9 @@ def hold(x: Tensor) -> Tensor:
     return x
 
 
-def snapshot(variable: Tensor, dtype: str) -> Tensor:
-    """The variable's value now, which a later assignment does not reach."""
-    return read(variable, dtype)
-
-
 def place(x: Tensor) -> Tensor:
     """The tensor `x` on the device that Keras computes on. A data loader's are on the host."""
     return x
-
-
-def where(condition: Tensor, yes: Tensor, no: Tensor) -> Tensor:
-    """Selects between tensors of one dtype, or Python numbers."""
-    return ops.where(condition, yes, no)
-
-
-def all_true(flags: Tensor) -> Tensor:
-    """Whether every flag is set, as a scalar."""
-    return ops.all(flags)
-
-
-def sqrt(x: Tensor) -> Tensor:
-    """The square root."""
-    return ops.sqrt(x)
-
-
-def stop_gradient(x: Tensor) -> Tensor:
-    """`x` as a constant."""
-    return ops.stop_gradient(x)
-
-
-def finite_rows(mean: Tensor, variance: Tensor | None) -> Tensor:
-    """Which rows of these moments hold no NaN, no inf and nothing whose square overflows."""
-    squares = ops.square(ops.stop_gradient(mean))
-    squares = squares if variance is None else squares + ops.stop_gradient(variance)
-    return ops.sum(squares, axis=1) < float("inf")
 
 
 def gather(table: Tensor, ids: Tensor) -> Tensor:
@@ -137,22 +85,9 @@ def segment_sum(rows: Tensor, ids: Tensor, size: int) -> Tensor:
     return ops.segment_sum(rows, ids, size + 1)[:size]
 
 
-def train_on_known_ids(
-    x: Tensor, ids: Tensor, parameters: Parameters, state: State, update: Update, stepwise: Stepwise
-) -> tuple[Tensor, State]:
-    """A training call without a mask, whose ids `peek` has shown to be known."""
-    return stepwise(x, parameters, state)
-
-
-def position_moments(x: Tensor, axis: int) -> tuple[Tensor, Tensor, Apply]:
-    """The `(N, C)` mean and biased variance over the positions of `x`, of rank 3 or more.
-
-    The third result is `scale_and_shift` of this `x`. Call it once at most: it may reuse memory.
-    """
-    positions = position_axes(x, axis)
-    return *averaged_moments(x, axis, partial(ops.mean, axis=positions)), partial(
-        scale_and_shift, x, axis=axis
-    )
+def position_moments(x: Tensor, axis: int) -> tuple[Tensor, Tensor]:
+    """The `(N, C)` mean and biased variance over the positions of `x`, of rank 3 or more."""
+    return averaged_moments(x, axis, partial(ops.mean, axis=position_axes(x, axis)))
 
 
 def averaged_moments(
@@ -166,5 +101,5 @@ def averaged_moments(
 
 
 def scale_and_shift(x: Tensor, scale: Tensor, shift: Tensor, axis: int) -> Tensor:
-    """`x * scale + shift` for an `(N, C)` scale and shift."""
+    """`x * scale + shift` for an `(N, C)` scale and shift, in ops that every export reads."""
     return x * spread(scale, x, axis) + spread(shift, x, axis)

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 
 import tensorflow as tf
@@ -11,7 +10,7 @@ from keras import ops
 from keras_sbn.ops import Tensor
 from keras_sbn.ops.axes import position_axes, spread
 from keras_sbn.ops.backends import portable
-from keras_sbn.ops.backends.portable import Apply, Branch
+from keras_sbn.ops.backends.portable import Branch
 
 # The most float32 terms that one pass may add up: a longer sum drifts when the mean is large.
 _SHORT_SUM = 512
@@ -21,9 +20,7 @@ def is_concrete(x: Tensor) -> bool:
     return not tf.is_symbolic_tensor(x)
 
 
-def require(ok: Tensor, message: str, value: Tensor) -> Tensor:
-    if is_concrete(ok):
-        return portable.require(ok, message, value)
+def assert_in_graph(ok: Tensor, message: str, value: Tensor) -> Tensor:
     # XLA drops the assertion.
     with tf.control_dependencies([tf.raw_ops.Assert(condition=ok, data=[message])]):
         return tf.identity(value)
@@ -73,17 +70,15 @@ def loop(end: Tensor, stride: int, step: Callable[[Any, Any], Any], values: Any)
     return tf.nest.map_structure(tf.stop_gradient, found[1])
 
 
-def sum_over_replicas(values: Sequence[Tensor]) -> Sequence[Tensor]:
+def is_alone(x: Tensor | bool) -> bool:
     replica = tf.distribute.get_replica_context()
-    if replica is None or replica.num_replicas_in_sync == 1:
+    return replica is None or replica.num_replicas_in_sync == 1
+
+
+def sum_over_replicas(values: Sequence[Tensor]) -> Sequence[Tensor]:
+    if is_alone(values[0]):
         return values
-    return replica.all_reduce(tf.distribute.ReduceOp.SUM, list(values))
-
-
-def on_all_replicas(flag: Tensor | bool) -> Tensor | bool:
-    if not tf.distribute.has_strategy():
-        return flag
-    return sum_over_replicas([1 - tf.cast(flag, "float32")])[0] <= 0
+    return tf.distribute.get_replica_context().all_reduce(tf.distribute.ReduceOp.SUM, list(values))
 
 
 def gather(table: Tensor, ids: Tensor) -> Tensor:
@@ -96,19 +91,12 @@ def cast(x: Tensor, dtype: str) -> Tensor:
     return tf.identity(ops.cast(x, dtype))
 
 
-def _gather_or_zero(table: Tensor, ids: Tensor) -> Tensor:
-    return tf.gather(tf.pad(table, [[0, 1], [0, 0]]), ids)
-
-
-def _pool(rows: Tensor, ids: Tensor, size: int) -> Tensor:
-    return tf.math.unsorted_segment_sum(rows, ids, size + 1)[:size]
-
-
 def segment_sum(rows: Tensor, ids: Tensor, size: int) -> Tensor:
     # The stock gradient makes two more passes, to drop negative ids.
     @tf.custom_gradient
     def pool(rows: Tensor) -> Any:
-        return _pool(rows, ids, size), lambda d_sums: _gather_or_zero(d_sums, ids)
+        sums = tf.math.unsorted_segment_sum(rows, ids, size + 1)[:size]
+        return sums, lambda d_sums: tf.gather(tf.pad(d_sums, [[0, 1], [0, 0]]), ids)
 
     return pool(rows)
 
@@ -120,14 +108,13 @@ def _mean(x: Tensor, axis: int) -> Tensor:
     return x
 
 
-def _may_drift(x: Tensor, positions: tuple[int, ...]) -> bool:
-    return any((x.shape[position] or math.inf) > _SHORT_SUM for position in positions)
+def _size(x: Tensor, axis: int) -> Tensor | int:
+    size = math.prod(ops.shape(x)[position] for position in position_axes(x, axis))
+    return size if isinstance(size, int) else tf.cast(size, x.dtype)
 
 
-def position_moments(x: Tensor, axis: int) -> tuple[Tensor, Tensor, Apply]:
-    positions = position_axes(x, axis)
-    size = math.prod(ops.shape(x)[position] for position in positions)
-    size = size if isinstance(size, int) else tf.cast(size, x.dtype)
+def position_moments(x: Tensor, axis: int) -> tuple[Tensor, Tensor]:
+    size = _size(x, axis)
 
     # Each `backward` reads only inputs and outputs, so it can be differentiated in turn.
     @tf.custom_gradient
@@ -139,10 +126,18 @@ def position_moments(x: Tensor, axis: int) -> tuple[Tensor, Tensor, Apply]:
             return portable.scale_and_shift(x, slope, d_mean / size - mean * slope, axis)
 
         centre = _mean(x, axis)
-        if _may_drift(x, positions):
+        if any((x.shape[i] or math.inf) > _SHORT_SUM for i in position_axes(x, axis)):
             centre += _mean(x - spread(centre, x, axis), axis)
         squares = tf.math.squared_difference(x, spread(centre, x, axis))
         return (centre, _mean(squares, axis)), backward
+
+    outputs: list[Tensor] = []
+    outputs.extend(moments(x))
+    return outputs[0], outputs[1]
+
+
+def scale_and_shift_to_train(x: Tensor, scale: Tensor, shift: Tensor, axis: int) -> Tensor:
+    size = _size(x, axis)
 
     @tf.custom_gradient
     def apply(x: Tensor, scale: Tensor, shift: Tensor) -> Any:
@@ -151,6 +146,4 @@ def position_moments(x: Tensor, axis: int) -> tuple[Tensor, Tensor, Apply]:
 
         return portable.scale_and_shift(x, scale, shift, axis), backward
 
-    outputs: list[Tensor] = []
-    outputs.extend(moments(x))
-    return outputs[0], outputs[1], partial(apply, x)
+    return apply(x, scale, shift)

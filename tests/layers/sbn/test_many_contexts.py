@@ -3,21 +3,17 @@
 import numpy as np
 import pytest
 
-from keras_sbn.layers.sbn.guessing import is_costly
-from keras_sbn.ops.tables import State
 from tests.layers.sbn.cases import check, ids, normal, trained
 from tests.layers.sbn.test_gradients import GRADIENT_MODES, losses
 from tests.running import MODES, gradients, in_mode, runner, to_numpy, to_tensors
 
-SIZE, CHANNELS = 140, 60
+SIZE, CHANNELS = 140, 60  # Too large a table to guess for every row.
 # The unknown rows and those of the unseen context 3 fill more than one block.
 CONTEXT = ids(*[-1, 5, -1, 139, -1, 5, 3, -1, 139, -1] * 4)
 
 
 def many(shape, **arguments):
-    layer = trained(shape, SIZE, seen=np.isin(np.arange(SIZE), [0, 5, 7, 139]), **arguments)
-    assert is_costly(State(layer.moving_mean, None, None))
-    return layer
+    return trained(shape, SIZE, seen=np.isin(np.arange(SIZE), [0, 5, 7, 139]), **arguments)
 
 
 @pytest.mark.parametrize("mode", MODES)

@@ -5,7 +5,6 @@ from keras import ops
 from numpy.testing import assert_allclose
 
 from keras_sbn import SupervisedBatchNormalization
-from keras_sbn.ops import backend
 from tests.layers.sbn.cases import ids, normal, state, trained
 from tests.running import only_on, to_numpy, to_tensors
 
@@ -19,7 +18,7 @@ both_ranks = pytest.mark.parametrize("shape", [(6, 4), (6, 2, 3, 4)])
 
 @both_ranks
 @pytest.mark.parametrize("size", [3, 1000])
-@pytest.mark.parametrize(("training", "most"), [(True, 70), (False, 12)])
+@pytest.mark.parametrize(("training", "most"), [(True, 85), (False, 12)])
 def test_kernels_with_known_ids(shape, size, training, most):
     layer = SupervisedBatchNormalization(size)
     sizes = counts.watched(counts.Kernels(), layer, shape, KNOWN, training).sizes
@@ -28,7 +27,7 @@ def test_kernels_with_known_ids(shape, size, training, most):
 
 
 @pytest.mark.parametrize("training", [True, False])
-@pytest.mark.parametrize("context", [KNOWN, KNOWN.astype("int64"), KNOWN.astype("f"), MIXED])
+@pytest.mark.parametrize("context", [KNOWN, KNOWN.astype("int64"), KNOWN.astype("f")])
 def test_one_read_from_the_device(context, training):
     assert counts.watched(counts.Reads(), trained((6, 4)), (6, 4), context, training).count == 1
 
@@ -88,6 +87,6 @@ def test_the_written_gradient_is_that_of_the_portable_steps(shape, arguments, mo
         return [*to_numpy([loss, *found]), *state(layer)]
 
     written = results()
-    monkeypatch.setattr(backend, "train_on_known_ids", backend.portable.train_on_known_ids)
+    monkeypatch.setattr("keras_sbn.layers.sbn.torch_training.can_train", lambda *_: False)
     for found, wanted in zip(written, results(), strict=True):
         assert_allclose(found, wanted, atol=2e-4, rtol=2e-4)

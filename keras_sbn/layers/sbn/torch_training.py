@@ -1,19 +1,22 @@
 """The usual training call in eager torch, with its gradient written out.
 
 Eager torch pays for every kernel, and this takes half as many as autograd does on the portable
-steps of `layers.sbn.normalization`. It computes the same, and is tested against them.
+steps of `normalization`. It computes the same, and is tested against them.
 """
 
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 
+from keras_sbn.layers.sbn.equation import Parameters, State, moved
 from keras_sbn.ops import Tensor
 from keras_sbn.ops.axes import position_axes
-from keras_sbn.ops.backends.portable import Stepwise
-from keras_sbn.ops.backends.torch_passes import is_final, is_plain, spread
-from keras_sbn.ops.tables import Parameters, State, Update
+from keras_sbn.ops.backends.torch import is_alone, is_plain, spread
+from keras_sbn.ops.moments import Moments
+
+Stepwise = Callable[[Tensor, Parameters, State], tuple[Tensor, State]]
 
 
 class _Batch(NamedTuple):
@@ -27,11 +30,18 @@ class _Batch(NamedTuple):
     origin: Tensor  # `mean`, measured as `source` is
 
 
+def can_train(x: Tensor, parameters: Parameters) -> bool:
+    """Whether the call runs in one process, and on ordinary tensors."""
+    affine = [weight for weight in (parameters.gamma, parameters.beta) if weight is not None]
+    return x.numel() > 0 and is_alone(x) and is_plain(x, *affine)
+
+
 def train(
-    x: Tensor, ids: Tensor, parameters: Parameters, state: State, update: Update, stepwise: Stepwise
+    x: Tensor, ids: Tensor, parameters: Parameters, state: State, stepwise: Stepwise
 ) -> tuple[Tensor, State]:
+    """What `stepwise` gives, which runs only for derivatives that are not written out here."""
     with torch.no_grad():
-        batch, after, spare = _measure(x, ids, parameters.axis, state, update)
+        batch, after, spare = _measure(x, ids, parameters, state)
 
     def again(x: Tensor, gamma: Tensor, beta: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
         affine = parameters._replace(gamma=gamma, beta=beta)
@@ -42,10 +52,10 @@ def train(
 
 
 def _measure(
-    x: Tensor, ids: Tensor, axis: int, state: State, update: Update
+    x: Tensor, ids: Tensor, parameters: Parameters, state: State
 ) -> tuple[_Batch, State, Tensor]:
     """The batch's statistics, the state after it, and a spare tensor like x."""
-    positions, (size, channels) = position_axes(x, axis), state.mean.shape
+    positions, (size, channels) = position_axes(x, parameters.axis), state.mean.shape
     if positions:
         means = x.mean(positions)  # torch sums in a cascade, so this needs no correction.
         spare = x - spread(means, positions)
@@ -68,19 +78,10 @@ def _measure(
     offset, variance = sums[1:, :size].div_(divisor)
     mean, variance = pivot + offset, variance.addcmul_(offset, offset, value=-1).clamp_(min=0)
 
-    fewest = math.ceil(update.min_samples / math.prod(x.shape[i] for i in positions))
-    enough = present = rows > 0
-    target = variance
-    if fewest > 1:
-        enough, drift = rows >= fewest, mean - state.mean
-        widened = torch.addcmul(variance, drift, drift, value=(1 + update.momentum) / 2)
-        target = torch.where(enough, variance, widened)
-    after = State(
-        torch.where(present, state.mean.lerp(mean, 1 - update.momentum), state.mean),
-        torch.where(present, state.variance.lerp(target, 1 - update.momentum), state.variance),
-        state.samples_seen + rows[:, 0],
-    )
+    count = rows * math.prod(x.shape[i] for i in positions)
+    after = moved(state, rows, Moments(count, mean, variance), parameters)
 
+    enough = count >= parameters.min_samples
     mean = torch.where(enough, mean, state.mean)
     variance = torch.where(enough, variance, state.variance)
     if positions:
@@ -110,7 +111,7 @@ class _Normalize(torch.autograd.Function):
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         x, gamma, beta, ids, width, unit, slope, scale, *rest = ctx.saved_tensors
         batch, positions = _Batch(*rest), ctx.positions
-        if not (is_final(dy) and is_plain(dy)):
+        if not (_is_final(dy) and is_plain(dy)):
             return *_by_autograd(ctx, [x, gamma, beta], batch, dy), None
 
         # Per context: the sum of dy, and of dy * (x - mean).
@@ -133,6 +134,14 @@ class _Normalize(torch.autograd.Function):
         is_shared = any(weight is not None and weight.ndim == 1 for weight in (gamma, beta))
         d_beta, d_gamma = sums.sum(1) if is_shared else sums
         return dx, None if gamma is None else d_gamma, None if beta is None else d_beta, None
+
+
+def _is_final(gradient: Tensor) -> bool:
+    """Whether a backward pass may work in place: no second derivative follows, and no vmap runs."""
+    try:
+        return not torch.is_grad_enabled() and gradient.untyped_storage() is not None
+    except NotImplementedError:  # A batched gradient has no memory of its own.
+        return False
 
 
 def _by_autograd(ctx: Any, inputs: list[Tensor], batch: _Batch, dy: Tensor) -> list[Tensor | None]:
