@@ -9,7 +9,7 @@ from keras_sbn.arguments import check_counts
 from keras_sbn.layers.mixture_normalization import MixtureNormalization
 from keras_sbn.layers.mode_normalization import ModeNormalization
 from keras_sbn.layers.sbn.layer import SupervisedBatchNormalization
-from keras_sbn.layers.ws_conv2d import WSConv2D
+from keras_sbn.layers.weight_standardization import WSConv2D
 from keras_sbn.ops import Tensor
 
 NORMALIZATIONS = ("bn", "ln", "in", "gn", "mn", "moden", "sbn", "ws")
