@@ -1,9 +1,8 @@
 """Fits a model's `KMeansAssignment` layers before training."""
 
-import dataclasses
 import functools
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import keras
@@ -11,14 +10,14 @@ import numpy as np
 from keras import ops
 
 from keras_sbn.arguments import check_integer
-from keras_sbn.contexts.id_input import context_layers
-from keras_sbn.graph.finding import sublayers
+from keras_sbn.contexts.id_input import SBN, noting_contexts
+from keras_sbn.graph.finding import find_layers
 from keras_sbn.layers.kmeans_assignment import KMeansAssignment
-from keras_sbn.layers.sbn.layer import SupervisedBatchNormalization
+from keras_sbn.layers.kmeans_clustering import check_options, cluster
 from keras_sbn.ops import Tensor
-from keras_sbn.runtime import clustering, processes, streaming
-from keras_sbn.runtime.host import all_or_nothing
-from keras_sbn.runtime.interception import StopCall, intercept, watch
+from keras_sbn.runtime import processes, streaming
+from keras_sbn.runtime.host import all_or_nothing, map_arrays, take_rows, to_host
+from keras_sbn.runtime.interception import StopCall, intercept
 
 _TRACED_ROWS = 16
 
@@ -69,184 +68,135 @@ class KMeansContexts(keras.callbacks.Callback):
         batch_size: int = streaming.BATCH_SIZE,
     ) -> None:
         super().__init__()
-        clustering.check_options(seed, sample_size)
+        check_options(seed, sample_size)
         self.data = data
         self.seed = seed
         self.sample_size = sample_size
         self.batch_size = check_integer("batch_size", batch_size, 1)
         self._example: Any = None
-        self._peeked: list[Any] = []
+        # The assignments in the order of their calls, and the layers that take the ids of each.
+        self._calls: list[KMeansAssignment] = []
+        self._readers: dict[KMeansAssignment, list[SBN]] = {}
 
     def on_train_begin(self, logs: dict[str, Any] | None = None) -> None:
-        plan: list[_Wiring] = []
-
-        def make_plan() -> list[bool]:
-            plan.extend(self._plan())
-            return [wiring.fitted for wiring in plan]
-
-        states = processes.gather(make_plan)
+        states = processes.gather(self._plan)
         if any(state != states[0] for state in states):
             raise ValueError(
                 "Each KMeansAssignment must be fitted in all processes or in none. Load the same "
                 f"weights in each. Received: fitted={states}, by process"
             )
-        with all_or_nothing(weight for wiring in plan for weight in wiring.weights()):
+        layers = itertools.chain(self._readers, *self._readers.values())
+        with all_or_nothing(x for layer in layers for x in layer.non_trainable_weights):
             # In calling order, since one assignment's ids may shape the next one's features.
-            for wiring in plan:
-                self._fit(wiring)
+            for assignment in self._readers:
+                self._fit(assignment)
 
-    def _plan(self) -> list["_Wiring"]:
+    def _plan(self) -> list[bool]:
+        """Traces the model, and tells of each assignment whether it is fitted."""
+        one_shot = streaming.is_one_shot(self.data)
         if self._example is None:
             first = next(self._batches())
-            self._example = keras.tree.map_structure(_repeat_first_row, first)
-            self._peeked = [first] if streaming.is_one_shot(self.data) else []
-        plan = _trace(self.model, self._example)
-        unfitted = [wiring.assignment.name for wiring in plan if not wiring.fitted]
-        if len(unfitted) > 1 and streaming.is_one_shot(self.data):
+            self._example = take_rows(first, np.zeros(_TRACED_ROWS, int))
+            if one_shot:
+                self.data = itertools.chain([(first,)], self.data)
+        self._calls, self._readers = _trace(self.model, self._example)
+        unfitted = [layer.name for layer in self._readers if not _is_fitted(layer)]
+        if len(unfitted) > 1 and one_shot:
             raise ValueError(
                 f"`data` is read once for each of {unfitted}, so it must be arrays or a data set "
-                f"that can be read again. Received: a {type(self.data).__name__}"
+                "that can be read again. Received: a generator or an iterator"
             )
-        return plan
+        return list(map(_is_fitted, self._readers))
 
     def _batches(self) -> Iterator[Any]:
         data = streaming.without_targets(self.data, self.model)
-        if self._peeked:
-            data = itertools.chain([(self._peeked.pop(),)], data)
         return streaming.batches(data, batch_size=self.batch_size)
 
-    def _fit(self, wiring: "_Wiring") -> None:
-        assignment = wiring.assignment
-        if not wiring.fitted:
-            centroids, shares = clustering.cluster(
-                lambda: _features(self.model, wiring, self._batches()),
+    def _fit(self, assignment: KMeansAssignment) -> None:
+        was_fitted = _is_fitted(assignment)
+        if not was_fitted:
+            centroids, shares = cluster(
+                functools.partial(self._features, assignment),
                 assignment.num_contexts,
                 subject=f"what `data` feeds to '{assignment.name}'",
                 one_shot=streaming.is_one_shot(self.data),
                 seed=self.seed,
                 sample_size=self.sample_size,
             )
-            assignment.centroids.assign(centroids)
-            assignment.shares.assign(shares)
-        for layer in wiring.users:
+            assignment.set_weights([centroids, shares])
+        for layer in self._readers[assignment]:
             # New priors would rescale the outputs of a layer whose training is being resumed.
-            resumed = wiring.fitted and layer.prior_scaling and _any_positive(layer.samples_seen)
-            if layer.get_config()["priors"] is None and not resumed:
-                layer.priors.assign(ops.convert_to_numpy(assignment.shares))
+            resumed = was_fitted and layer.prior_scaling and to_host(layer.samples_seen).any()
+            if layer.given_priors is None and not resumed:
+                layer.priors.assign(to_host(assignment.shares))
+
+    def _features(self, target: KMeansAssignment) -> Iterator[np.ndarray]:
+        """What `target` is fed, flattened. The model runs no further than needed."""
+        unfitted = [layer for layer in self._readers if not _is_fitted(layer)]
+        fed: list[np.ndarray] = []
+
+        def stand_in(layer: KMeansAssignment, inputs: Tensor) -> Tensor:
+            if layer is target:
+                rows = to_host(ops.cast(inputs, target.centroids.dtype))
+                fed.append(rows.reshape(len(rows), -1))
+                if len(fed) == self._calls.count(target):
+                    raise StopCall
+            return ops.zeros(inputs.shape[:1], "int32")
+
+        for inputs in self._batches():
+            with intercept(unfitted, stand_in):
+                streaming.infer(self.model, inputs)
+            yield from fed
+            fed.clear()
 
 
-@dataclasses.dataclass
-class _Wiring:
-    """An assignment's place in its model."""
-
-    assignment: KMeansAssignment
-    fitted: bool
-    # The ids that it emits while the model is traced.
-    marker: np.ndarray
-    # The assignments called, in order, up to its own last call.
-    calls: list[KMeansAssignment] = dataclasses.field(default_factory=list)
-    users: list[SupervisedBatchNormalization] = dataclasses.field(default_factory=list)
-
-    def weights(self) -> list[keras.Variable]:
-        return [*self.assignment.weights, *(layer.priors for layer in self.users)]
-
-
-def _trace(model: keras.Model, example: Any) -> list[_Wiring]:
-    """Finds the assignments, in calling order, and the layers that take their ids.
+def _trace(
+    model: keras.Model, example: Any
+) -> tuple[list[KMeansAssignment], dict[KMeansAssignment, list[SBN]]]:
+    """The calls of assignments, in order, and the layers that take the ids of each.
 
     The rows of `example` are all the same and each assignment is made to emit its own uneven
     pattern of ids, so a context that shows the pattern came from there, by whatever route.
     """
     if not model.built:
-        model(keras.tree.map_structure(_to_symbolic, example))
-    layers = sublayers(model)
-    assignments = [layer for layer in layers if isinstance(layer, KMeansAssignment)]
-    norms = context_layers(model)
-    plan: dict[int, _Wiring] = {}
+        model(map_arrays(_to_symbolic, example))
+    assignments = find_layers(model, KMeansAssignment)
     calls: list[KMeansAssignment] = []
-    contexts: dict[int, list[np.ndarray]] = {id(layer): [] for layer in norms}
 
-    def skip_norm(layer: keras.Layer, x: Tensor, context: Tensor | None, mask: Any) -> Tensor:
-        contexts[id(layer)].append(_as_ids(context))
-        return x
+    def pattern(layer: KMeansAssignment, rows: int) -> np.ndarray:
+        random = np.random.default_rng(assignments.index(layer))
+        ids = [0, layer.num_contexts - 1, *random.integers(layer.num_contexts, size=rows)]
+        return np.resize(ids[:_TRACED_ROWS], rows)
 
     def stand_in(layer: KMeansAssignment, inputs: Tensor) -> Tensor:
-        if id(layer) not in plan:
-            marker = np.random.default_rng(len(plan)).integers(
-                layer.num_contexts, size=_TRACED_ROWS
-            )
-            marker[:2] = 0, layer.num_contexts - 1
-            plan[id(layer)] = _Wiring(layer, _any_positive(layer.shares), marker)
         calls.append(layer)
-        plan[id(layer)].calls = calls.copy()
-        return ops.convert_to_tensor(np.resize(plan[id(layer)].marker, inputs.shape[0]), "int32")
+        return ops.convert_to_tensor(pattern(layer, inputs.shape[0]), "int32")
 
-    with intercept(assignments, stand_in), watch(skip_norm):
+    with intercept(assignments, stand_in), noting_contexts() as given:
         streaming.infer(model, example)
-    if not plan:
+    if not calls:
         raise ValueError(
             f"`KMeansContexts` needs a model that calls a `KMeansAssignment`, but '{model.name}' "
             "calls none at inference. Add `context = KMeansAssignment(num_contexts)(features)`."
         )
-    for wiring, layer in itertools.product(plan.values(), norms):
-        matches = [
-            len(ids) > 1 and np.array_equal(ids, np.resize(wiring.marker, len(ids)))
-            for ids in contexts[id(layer)]
-        ]
+    readers: dict[KMeansAssignment, list[SBN]] = {assignment: [] for assignment in calls}
+    for assignment, layer in itertools.product(readers, given):
         # A single context has no pattern to show, and its prior is 1 anyway.
-        if matches and all(matches) and wiring.assignment.num_contexts > 1:
-            _check_same_contexts(wiring.assignment, layer)
-            wiring.users.append(layer)
-    return list(plan.values())
+        if all(x.any() and np.array_equal(x, pattern(assignment, len(x))) for x in given[layer]):
+            if layer.num_contexts != assignment.num_contexts:
+                raise ValueError(
+                    f"Layer '{layer.name}' takes its contexts from '{assignment.name}', so their "
+                    f"`num_contexts` must be equal. Received: {layer.num_contexts} and "
+                    f"{assignment.num_contexts}"
+                )
+            readers[assignment].append(layer)
+    return calls, readers
 
 
-def _features(model: keras.Model, wiring: _Wiring, batches: Iterable[Any]) -> Iterator[np.ndarray]:
-    """What the assignment is fed, flattened. The model runs no further than needed."""
-    target = wiring.assignment
-    unfitted = {id(layer): layer for layer in wiring.calls if not _any_positive(layer.shares)}
-    num_calls = sum(layer is target for layer in wiring.calls)
-
-    def stand_in(fed: list[np.ndarray], layer: KMeansAssignment, inputs: Tensor) -> Tensor:
-        if layer is target:
-            rows = ops.convert_to_numpy(ops.cast(inputs, target.centroids.dtype))
-            fed.append(rows.reshape(len(rows), -1))
-            if len(fed) == num_calls:
-                raise StopCall
-        return ops.zeros(inputs.shape[:1], "int32")
-
-    for inputs in batches:
-        fed: list[np.ndarray] = []
-        with intercept(list(unfitted.values()), functools.partial(stand_in, fed)):
-            streaming.infer(model, inputs)
-        yield from fed
+def _is_fitted(assignment: KMeansAssignment) -> bool:
+    return bool(to_host(assignment.shares).any())
 
 
-def _check_same_contexts(assignment: KMeansAssignment, layer: SupervisedBatchNormalization) -> None:
-    if layer.num_contexts != assignment.num_contexts:
-        raise ValueError(
-            f"Layer '{layer.name}' takes its contexts from '{assignment.name}', so their "
-            f"`num_contexts` must be equal. Received: {layer.num_contexts} and "
-            f"{assignment.num_contexts}"
-        )
-
-
-def _as_ids(context: Tensor | None) -> np.ndarray:
-    if context is None:
-        return np.empty(0)
-    columns = ops.convert_to_numpy(ops.cast(context, "float32")).reshape(context.shape[0], -1)
-    return columns[:, 0] if columns.shape[1] == 1 else columns.argmax(axis=1)
-
-
-def _any_positive(weight: keras.Variable) -> bool:
-    return bool((ops.convert_to_numpy(weight) > 0).any())
-
-
-def _repeat_first_row(x: np.ndarray | None) -> np.ndarray | None:
-    return None if x is None else np.repeat(x[:1], _TRACED_ROWS, axis=0)
-
-
-def _to_symbolic(x: np.ndarray | None) -> keras.KerasTensor | None:
-    if x is None:
-        return None
+def _to_symbolic(x: np.ndarray) -> keras.KerasTensor:
     dtype = {"f": keras.config.floatx(), "O": "string", "S": "string", "U": "string"}
     return keras.KerasTensor((None, *x.shape[1:]), dtype.get(x.dtype.kind, x.dtype.name))

@@ -1,5 +1,6 @@
 """Runs `recalibrate` during `fit`."""
 
+import dataclasses
 from typing import Any
 
 import keras
@@ -24,8 +25,7 @@ class Recalibrate(keras.callbacks.Callback):
             and the checkpoints made after it are those of a recalibrated model.
         max_samples: Reads only this many rows, the first ones. None reads all.
         batch_size: Rows per batch when `data` is arrays.
-        include_frozen: Whether to measure frozen layers too. None means False for a
-            `ContextModel`, and True for any other model.
+        include_frozen: Whether to measure frozen layers too.
         cache_bytes: The memory for keeping inputs and activations from one layer to the next.
 
     Example:
@@ -50,19 +50,16 @@ class Recalibrate(keras.callbacks.Callback):
         before_validation: bool = False,
         max_samples: int | None = None,
         batch_size: int = BATCH_SIZE,
-        include_frozen: bool | None = None,
+        include_frozen: bool = False,
         cache_bytes: int = CACHE_BYTES,
     ) -> None:
         super().__init__()
         self.data = data
         self.context = context
         self.before_validation = before_validation
-        self.max_samples = max_samples
-        self.batch_size = batch_size
         self.include_frozen = include_frozen
-        self.cache_bytes = cache_bytes
+        self._source = Source("data", data, max_samples, batch_size, cache_bytes, sharded=True)
         self._training = False
-        self._source()  # Checks the arguments.
 
     def on_train_begin(self, logs: dict[str, Any] | None = None) -> None:
         # A wrong model or wrong data should fail now, not after the last epoch.
@@ -83,10 +80,7 @@ class Recalibrate(keras.callbacks.Callback):
         verbose = (self.params or {}).get("verbose", 0)
         return 1 if verbose == "auto" else verbose
 
-    def _source(self) -> Source:
-        options = self.max_samples, self.batch_size, self.cache_bytes
-        return Source("data", self.data, *options, sharded=True)
-
     def _plan(self) -> Recalibration:
+        source = dataclasses.replace(self._source, data=self.data)
         # On JAX, reading `self.model` is what brings the weights back from the training loop.
-        return plan(self.model, self._source(), self.context, self.include_frozen)
+        return plan(self.model, source, self.context, self.include_frozen)

@@ -1,6 +1,7 @@
 """Keeps the replacements inside a custom layer or a subclassed model through saving."""
 
 import contextlib
+import functools
 import json
 from collections import deque
 from collections.abc import Iterator, Mapping
@@ -11,10 +12,8 @@ from keras import tree
 from keras.layers import Layer
 from keras.saving import deserialize_keras_object, serialize_keras_object
 
-from keras_sbn.graph.copying import load_built
 from keras_sbn.graph.finding import describe
 from keras_sbn.graph.inputs import input_shapes
-from keras_sbn.graph.places import build_in_place_of, layer_at, places
 from keras_sbn.graph.steps import Step, tensors_in
 from keras_sbn.ops import Tensor
 from keras_sbn.runtime import internals
@@ -155,8 +154,11 @@ class Edited(internals.NotTracedAlone, keras.Model):
     @classmethod
     def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> "Edited":
         config = dict(config)
-        layer, edits = load_built(config.pop("layer")), config.pop("edits")
-        kept = config.pop("kept")
+        held, edits, kept = (config.pop(key) for key in ("layer", "edits", "kept"))
+        layer = deserialize_keras_object(held)
+        # Keras may put off building a model while it loads.
+        if isinstance(layer, keras.Model) and not layer.built and held.get("build_config"):
+            layer.build_from_config(held["build_config"])
         model = cls(layer, {edit["path"]: edit["was"] for edit in edits}, **config)
         model._kept_config, model._waiting = kept, deque()
         for edit in edits:
@@ -234,3 +236,51 @@ def _layers_in(config: Any) -> Iterator[tuple[str, str]]:
         config = list(config.values())
     for part in config if isinstance(config, list | tuple) else ():
         yield from _layers_in(part)
+
+
+def places(holder: Layer) -> dict[Layer, str]:
+    """The shortest path to each layer in `holder`, such as "blocks/0/norm".
+
+    Names would not do, since Keras numbers them anew in every process.
+    """
+    queue: list[tuple[tuple[str, ...], Any]] = [((), holder)]
+    seen = {id(holder)}
+    for path, value in queue:
+        for key, child in _children(value):
+            if isinstance(child, Layer | list | tuple | dict) and id(child) not in seen:
+                seen.add(id(child))
+                queue.append(((*path, key), child))
+    return {value: "/".join(path) for path, value in queue[1:] if isinstance(value, Layer)}
+
+
+def layer_at(holder: Layer, path: str) -> Layer | None:
+    """The layer at a path that `places` gave, or None if `holder` has not made it yet."""
+    value: Any = holder
+    for key in path.split("/"):
+        value = dict(_children(value)).get(key)
+    return value if isinstance(value, Layer) else None
+
+
+def build_in_place_of(old: Layer, new: Layer, input_shape: Any) -> None:
+    """Builds `new` under the path of `old`. Torch overlooks a weight whose path another has."""
+    with contextlib.ExitStack() as stack:
+        for name in (old.path or "").split("/")[:-1]:
+            stack.enter_context(keras.name_scope(name))
+        new.build(input_shape)
+
+
+def _children(value: Any) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, list | tuple | dict):
+        items = value.values() if isinstance(value, dict) else value
+        yield from ((str(index), item) for index, item in enumerate(items))
+    elif isinstance(value, Layer):
+        if isinstance(value, keras.Sequential | keras.Function):
+            yield "layers", value.layers
+        for name in sorted(set(dir(value)) - _bookkeeping(), key=lambda x: (x[0] == "_", x)):
+            if not hasattr(type(value), name):
+                yield name, getattr(value, name, None)
+
+
+@functools.cache
+def _bookkeeping() -> set[str]:
+    return set(dir(keras.Model(name="blank")))

@@ -16,7 +16,13 @@ Kinds = type[Layer] | tuple[type[Layer], ...]
 
 def find_layers(model: keras.Model, kinds: Kinds) -> list[Any]:
     """Every layer of these kinds in `model`, at any depth, each once."""
-    _check_model(model)
+    if not isinstance(model, keras.Model):
+        raise TypeError(f"Argument `model` must be a Keras model. Received: model={model!r}")
+    if type(model).call is keras.Sequential.call and not model.built:
+        raise ValueError(
+            f"Argument `model` must be built, but {describe(model)} is not. "
+            "Start it with a `keras.Input`, or call `model.build(input_shape)`."
+        )
     holders = graph_layers(model) if is_graph(model) else [model]
     found = {id(x): x for holder in holders for x in [holder, *sublayers(holder)]}
     return [layer for layer in found.values() if isinstance(layer, kinds) and layer is not model]
@@ -79,15 +85,5 @@ def may_grow(layer: Layer) -> bool:
     return not layer.built and type(layer).build is not Layer.build
 
 
-def is_stock(cls: type) -> bool:
-    return cls.__module__.partition(".")[0] == "keras"
-
-
-def _check_model(model: Any) -> None:
-    if not isinstance(model, keras.Model):
-        raise TypeError(f"Argument `model` must be a Keras model. Received: model={model!r}")
-    if type(model).call is keras.Sequential.call and not model.built:
-        raise ValueError(
-            f"Argument `model` must be built, but {describe(model)} is not. "
-            "Start it with a `keras.Input`, or call `model.build(input_shape)`."
-        )
+def is_stock(code: type | types.FunctionType) -> bool:
+    return code.__module__.partition(".")[0] == "keras"

@@ -7,6 +7,7 @@ import numpy as np
 from keras import KerasTensor, ops, tree
 
 from keras_sbn.graph.finding import describe
+from keras_sbn.graph.steps import new_inputs
 
 _FREE_SIZE = 32
 
@@ -17,9 +18,7 @@ def input_specs(model: keras.Model) -> Any:
     A subclassed model remembers only the shapes of its first call, so its inputs are floats.
     """
     if isinstance(model, keras.Function | keras.Sequential) and hasattr(model, "inputs"):
-        inputs = model.inputs[0] if isinstance(model, keras.Sequential) else model.input
-        layers = {id(x.output): x for x in keras.Model(inputs, model.outputs).layers}
-        return tree.map_structure(lambda x: keras.Input(**layers[id(x)].get_config()), inputs)
+        return new_inputs(model)
     if (shapes := input_shapes(model)) is None:
         raise ValueError(
             f"Argument `model` must be built, but {describe(model)} is not. Call it on a batch."

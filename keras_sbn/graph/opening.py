@@ -7,7 +7,7 @@ from keras.layers import Layer
 from keras_sbn.graph.copying import unbuilt_copy
 from keras_sbn.graph.finding import is_stock, sublayers
 from keras_sbn.graph.inputs import input_specs
-from keras_sbn.graph.steps import Graph, Step, is_graph, substitute, trace
+from keras_sbn.graph.steps import Graph, Step, is_graph, optional_inputs, substitute, trace
 
 
 def opens(model: Layer) -> bool:
@@ -51,8 +51,7 @@ def as_graph(model: keras.Model) -> Graph:
             identity = keras.layers.Identity(name=name, autocast=False)
             steps.append(Step(identity, (x,), {}, [renamed[id(x)]]))
         outputs = substitute(outputs, renamed)
-    optional = {x.name for x in getattr(model, "layers", []) if getattr(x, "optional", False)}
-    return Graph(inputs, steps, outputs, optional)
+    return Graph(inputs, steps, outputs, optional_inputs(model))
 
 
 def _is_registered(layer: Layer) -> bool:

@@ -10,12 +10,11 @@ from keras import KerasTensor, tree
 from keras.layers import Layer
 
 from keras_sbn.graph import steps
-from keras_sbn.graph.copier import Copier
-from keras_sbn.graph.edited import Edited, Removed, list_edits
+from keras_sbn.graph.copying import Copier
+from keras_sbn.graph.edited import Edited, Removed, build_in_place_of, list_edits
 from keras_sbn.graph.finding import describe, own_methods, sublayers
 from keras_sbn.graph.inputs import input_shapes, input_specs
 from keras_sbn.graph.opening import as_graph, opens
-from keras_sbn.graph.places import build_in_place_of
 from keras_sbn.graph.preprocessing import add_preprocessing
 from keras_sbn.graph.steps import Graph, Step, is_graph, match, needed, substitute
 from keras_sbn.graph.verifying import check_copy

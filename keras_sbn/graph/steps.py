@@ -57,6 +57,17 @@ def is_graph(layer: Any) -> bool:
     return False
 
 
+def new_inputs(model: keras.Model) -> Any:
+    """New `keras.Input`s like those of a model that has a graph, in their structure."""
+    inputs = inputs_of(model)
+    layers = {id(x.output): x for x in keras.Model(inputs, model.outputs).layers}
+    return tree.map_structure(lambda x: keras.Input(**layers[id(x)].get_config()), inputs)
+
+
+def inputs_of(model: keras.Model) -> Any:
+    return model.inputs[0] if isinstance(model, keras.Sequential) else model.input
+
+
 def trace(model: keras.Model) -> Graph:
     """Lists the calls of one level of `model`, from new copies of its inputs."""
     # A plain, uncompiled model over the same graph: `clone_model` would rebuild a subclass
@@ -66,12 +77,7 @@ def trace(model: keras.Model) -> Graph:
         plain = keras.Model(model.inputs[0], tree.pack_sequence_as(structure, model.outputs))
     else:
         plain = keras.Model(model.input, model.output)
-    configs = {
-        id(layer.output): layer.get_config()
-        for layer in plain.layers
-        if isinstance(layer, keras.layers.InputLayer)
-    }
-    inputs = tree.map_structure(lambda x: keras.Input(**configs[id(x)]), plain.input)
+    inputs = new_inputs(plain)
     steps = []
 
     def record(operation: keras.Operation, /, *args: Any, **kwargs: Any) -> list[KerasTensor]:
@@ -82,8 +88,11 @@ def trace(model: keras.Model) -> Graph:
     traced = keras.models.clone_model(
         plain, inputs, clone_function=lambda operation: operation, call_function=record
     )
-    optional = {config["name"] for config in configs.values() if config.get("optional")}
-    return Graph(inputs, steps, traced.output, optional)
+    return Graph(inputs, steps, traced.output, optional_inputs(plain))
+
+
+def optional_inputs(model: keras.Model) -> set[str]:
+    return {x.name for x in model.layers if isinstance(x, keras.layers.InputLayer) and x.optional}
 
 
 def tensors_in(structure: Any) -> list[KerasTensor]:
@@ -122,18 +131,11 @@ def replay(
     call: Callable[..., Any] = lambda operation, /, *args, **kwargs: operation(*args, **kwargs),
 ) -> Any:
     """Computes `outputs` from symbolic or real `values` of `inputs`."""
-    steps = list(steps)
     known = dict(zip(map(id, tree.flatten(inputs)), tree.flatten(values), strict=True))
-    last_use = {id(x): step for step in steps for x in step.inputs}
-    wanted = {id(x) for x in tensors_in(outputs)}
     for step in steps:
         args, kwargs = substitute((step.args, step.kwargs), known)
         results = tree.flatten(call(step.operation, *args, **kwargs))
         known.update(zip(map(id, step.outputs), results, strict=False))
-        # An eager run would otherwise hold every activation until the end.
-        for key in {id(x) for x in step.inputs} - wanted:
-            if last_use[key] is step:
-                del known[key]
     return substitute(outputs, known)
 
 

@@ -9,10 +9,10 @@ import numpy as np
 from keras import ops
 
 from keras_sbn.arguments import check_integer
+from keras_sbn.layers.kmeans_clustering import check_options, cluster, nearest_centroid
 from keras_sbn.ops import Tensor
 from keras_sbn.ops.backend import on_all_replicas, require
-from keras_sbn.ops.nearest_centroid import nearest_centroid
-from keras_sbn.runtime import clustering, streaming
+from keras_sbn.runtime import streaming
 from keras_sbn.runtime.internals import is_inferring_shapes
 
 # Out of range for any number of contexts, and not -1, which would pass for "unknown".
@@ -123,7 +123,7 @@ class KMeansAssignment(keras.layers.Layer):
             sample_size: The most rows to hold in memory and give to k-means. By default 10,000,
                 or fewer if they are wide. Longer data is sampled uniformly.
         """
-        clustering.check_options(seed, sample_size)
+        check_options(seed, sample_size)
         shape = self.input_spec.shape[1:] if self.built else None
 
         def read() -> Iterator[np.ndarray]:
@@ -144,7 +144,7 @@ class KMeansAssignment(keras.layers.Layer):
                     )
                 yield rows.reshape(len(rows), -1).astype(self._precision)
 
-        centroids, shares = clustering.cluster(
+        centroids, shares = cluster(
             read,
             self.num_contexts,
             subject="`features`",

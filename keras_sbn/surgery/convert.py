@@ -10,7 +10,7 @@ import numpy as np
 from keras import KerasTensor, tree
 from keras.layers import BatchNormalization, Layer, LayerNormalization
 
-from keras_sbn.contexts.custom_layers import CONTEXT_NAME, ScopedBatchNormalization, WithContext
+from keras_sbn.contexts.custom_layers import ScopedBatchNormalization, WithContext
 from keras_sbn.contexts.rewriting import ContextRewriter
 from keras_sbn.graph.copying import copy_model, custom_objects
 from keras_sbn.graph.finding import (
@@ -22,7 +22,7 @@ from keras_sbn.graph.finding import (
     sublayers,
 )
 from keras_sbn.graph.opening import hidden_layers
-from keras_sbn.graph.steps import Step, is_graph
+from keras_sbn.graph.steps import Step, inputs_of, is_graph
 from keras_sbn.layers.sbn.layer import SupervisedBatchNormalization
 from keras_sbn.runtime.host import assign, copy_weights
 from keras_sbn.surgery.norm_config import shared_config
@@ -110,12 +110,6 @@ def convert(
             assign_contexts = _prepare_assignment(assignment, model, num_contexts)
             step = Step(assign_contexts, (draft.graph.inputs,), {}, [draft.extra])
             draft.graph.steps.insert(0, step)
-        elif draft.extra.name != CONTEXT_NAME:
-            warnings.warn(
-                f"Model '{model.name}' already has a layer or input named '{CONTEXT_NAME}', so "
-                f"the new input is named '{draft.extra.name}'.",
-                stacklevel=2,
-            )
         converted = rewriter.finish(draft)
 
     for old, new in replacements.items():
@@ -198,8 +192,7 @@ def _prepare_assignment(
 ) -> Callable[[Any], KerasTensor]:
     if isinstance(assignment, KerasTensor):
         try:
-            inputs = model.inputs[0] if isinstance(model, keras.Sequential) else model.input
-            assignment = keras.Model(inputs, assignment, name="assignment")
+            assignment = keras.Model(inputs_of(model), assignment, name="assignment")
         except (AttributeError, ValueError) as error:
             raise ValueError(
                 "A tensor given as `assignment` must be computed from the inputs of `model`. "
@@ -216,9 +209,6 @@ def _prepare_assignment(
                 f"Argument `assignment` must have num_contexts={num_contexts}, as the model will. "
                 f"Received: {describe(part)} with num_contexts={part.num_contexts}"
             )
-    if is_graph(assignment) and _share_weights(assignment, model):
-        # It reads features of `model`: copy those too, or training the result would change them.
-        assignment = copy_model(assignment)
 
     def assign_contexts(inputs: Any) -> KerasTensor:
         context = assignment(inputs[0] if isinstance(inputs, list) and len(inputs) == 1 else inputs)
@@ -228,12 +218,9 @@ def _prepare_assignment(
                 "Argument `assignment` must give ids of shape (N,) or (N, 1), or memberships of "
                 f"shape (N, {num_contexts}). It gave: {context}"
             )
-        # Which layers a function calls shows only now.
+        # If it reads features of `model`, copy those too, or training would change them there.
         called = keras.Model(inputs, context, name="assignment")
-        return copy_model(called)(inputs) if _share_weights(called, model) else context
+        is_apart = set(map(id, called.weights)).isdisjoint(map(id, model.weights))
+        return context if is_apart else copy_model(called)(inputs)
 
     return assign_contexts
-
-
-def _share_weights(first: keras.Model, second: keras.Model) -> bool:
-    return not set(map(id, first.weights)).isdisjoint(map(id, second.weights))

@@ -17,7 +17,7 @@ def recalibrate(
     context: Any = None,
     batch_size: int = BATCH_SIZE,
     verbose: int = 1,
-    include_frozen: bool | None = None,
+    include_frozen: bool = False,
     cache_bytes: int = CACHE_BYTES,
 ) -> None:
     """Sets, in place, the statistics of each context present in `data` to those of its rows.
@@ -50,8 +50,7 @@ def recalibrate(
             ids. The pooled context is measured on all rows, unless they have a single name.
         batch_size: Rows per batch when `data` is arrays. It affects memory, not the result.
         verbose: 0 is silent, 1 shows a progress bar, 2 prints one line at the end.
-        include_frozen: Whether to measure frozen layers too. None means False for a
-            `ContextModel`, and True for any other model.
+        include_frozen: Whether to measure frozen layers too.
         cache_bytes: The memory, beyond one batch's, for keeping inputs and activations from one
             layer to the next. While they fit, the cost is that of a few `predict`s. Each layer at
             which they do not costs one more pass over `data`, as far as the next layer.

@@ -144,7 +144,7 @@ def test_ten_times_the_rows_take_no_more_memory():
         (np.insert(np.tile(X, (3, 1)), 150, np.nan, 0), {}, "row 150 of `features` holds nan"),
         (np.insert(X, 7, -np.inf, 0), {}, "row 7 of `features` holds -inf"),
         (X * 1e20, {}, "squared distances.*must be finite"),
-        (X * 1e-30, {}, r"clusters \[1, 2\] of `features` are empty"),
+        (X * 1e-30, {}, "num_contexts=3 and 1 distinct rows"),
         (X[:0], {}, "`features` must hold at least one row"),
         (X.reshape(-1, 2, 2), {}, r"must have shape \(4,\).*\(2, 2\)"),
         ([X, X], {}, "`features` must be one array of numbers"),
