@@ -49,9 +49,7 @@ class Recalibration:
         cautions.warn_of_rows(populations, self.source.argument, names)
 
 
-def plan(
-    model: keras.Model, source: Source, context: Any, include_frozen: bool | None
-) -> Recalibration:
+def plan(model: keras.Model, source: Source, context: Any, include_frozen: bool) -> Recalibration:
     """Chooses the SBN layers of `model` or, if it has none, its BN layers."""
     if not isinstance(model, keras.Model):
         raise TypeError(f"Argument `model` must be a Keras model. Received: model={model!r}")
@@ -76,14 +74,12 @@ def plan(
         raise ValueError(
             f"Argument `model` must be built, but {describe(model)} is not. Call it on a batch."
         )
-    if include_frozen is None:
-        include_frozen = table is None
-        if table is not None and not any(layer.trainable for layer in layers):
-            raise ValueError(
-                "Every SBN layer of this `ContextModel` is frozen, so there is nothing to "
-                "recalibrate. Call `model.adapt(x, name)`, which is made for frozen layers."
-            )
     layers = [layer for layer in layers if layer.trainable or include_frozen]
+    if not layers:
+        raise ValueError(
+            f"Every norm of {describe(model)} is frozen, so there is nothing to recalibrate. "
+            "`keras_sbn.ContextModel.adapt` is made for frozen layers."
+        )
     for layer in layers:
         if (
             isinstance(layer, BatchNormalization)

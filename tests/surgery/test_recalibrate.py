@@ -113,7 +113,7 @@ def test_frozen_and_unseen_layers_are_included_and_forced_dropout_is_off():
     x, context = keras.Input((4,)), keras.Input((), dtype="int32")
     layer = SBN(3, trainable=False)
     model = keras.Model([x, context], layer([layers.Dropout(0.5)(x, training=True), context]))
-    recalibrate(model, [X, IDS], verbose=0)
+    recalibrate(model, [X, IDS], verbose=0, include_frozen=True)
     assert_close(layer.moving_variance.numpy()[2], X[IDS == 2].var(0))
     assert layer.samples_seen.numpy().all()
 
