@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 from keras import layers
 
+from keras_sbn import WSConv2D
 from keras_sbn.layers.kmeans_assignment import KMeansAssignment
 from keras_sbn.layers.position_embedding import PositionEmbedding
-from keras_sbn.layers.ws_conv2d import WSConv2D
 from keras_sbn.surgery.convert import convert
 from keras_sbn.surgery.fold import fold
 from tests.surgery.networks import (
