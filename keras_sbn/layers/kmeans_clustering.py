@@ -84,18 +84,19 @@ def cluster(
         default = min(_SAMPLE_ROWS, _SAMPLE_VALUES // rows.shape[1])
         return sample_size or max(default, _SAMPLE_ROWS_A_CLUSTER * num_contexts)
 
-    sample = Sample(capacity, [seed, rank])
+    sample = Sample(lambda numbered: capacity(numbered[0]), [seed, rank])
 
     def draw() -> tuple[int, bool]:
         for rows in read():
             _check_finite(rows, sample.seen, subject)
-            sample.add(rows)
+            sample.add((rows, sample.seen + np.arange(len(rows))))
         return sample.seen, one_shot
 
     sizes, one_shots = zip(*processes.gather(draw), strict=True)
-    total, own = sum(sizes), sample.rows()
-    # Each process gives in proportion to its rows.
-    parts = processes.gather(lambda: own[: math.ceil(capacity(own) * sample.seen / total)])
+    total, (own, numbers) = sum(sizes), sample.rows()
+    # Each process gives in proportion to its rows, and in their order, on which k-means depends.
+    quota = math.ceil(capacity(own) * sample.seen / total)
+    parts = processes.gather(lambda: own[np.argsort(numbers[:quota])])
     sampled = sum(len(part) for part in parts) < total
     if sampled:
         subject += f" (a sample of its {total} rows; a larger `sample_size` keeps more)"

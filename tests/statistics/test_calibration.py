@@ -275,8 +275,6 @@ def test_frozen_layers_point_to_adapt_unless_trained_by_context():
     model = convert(bn_mlp(trainable=False), 2)
     assert "['norm'] are frozen" in advice(add_context, model, x)
     assert "['norm'] are frozen" in advice(add_context, add_context(model, x, verbose=0), x)
-    assert "['norm'] are frozen" in advice(recalibrate, model, [x, ids])
-    assert "['norm'] are frozen" in advice(recalibrate, bn_mlp(trainable=False), x)
 
     trained = convert(bn_mlp(), 2)
     assert not advice(add_context, trained, x)

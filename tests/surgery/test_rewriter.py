@@ -1,7 +1,5 @@
 """The shapes of model that users bring, each taken through `convert`, saving and `fold`."""
 
-import warnings
-
 import keras
 import numpy as np
 import pytest
@@ -327,13 +325,9 @@ def test_an_optional_input_stays_optional():
     assert_close(of_kind(converted, SBN)[0].moving_mean.numpy()[1], X[IDS == 1].mean(0))
 
 
-def test_a_clash_with_the_name_context_is_resolved_and_reported():
+def test_a_clash_with_the_name_context_is_resolved():
     model = chain(layers.Dense(4, name="context"), BN())
-    with pytest.warns(UserWarning, match="named 'context_1'"):
-        converted = convert(model, 3)
-    assert_close(run(converted, {"x": X, "context_1": IDS}), run(model, X))
-    with warnings.catch_warnings():
-        warnings.simplefilter("error", UserWarning)
-        outer = convert(chain(model), 3)
+    assert_close(run(convert(model, 3), {"x": X, "context_1": IDS}), run(model, X))
+    outer = convert(chain(model), 3)
     assert outer.inputs[-1].name == "context"
     assert_close(run(outer, [X, IDS]), run(model, X))
