@@ -61,7 +61,8 @@ def pack(classifier: keras.Model, images: Tensor, context: Tensor) -> Any:
     if not takes_context(classifier):
         return tree.pack_sequence_as(classifier.input, [images])
     (ids,) = filter(may_hold_ids, classifier.inputs)
-    return Contexts(classifier.input, ids, []).feed(images, ops.cast(context, ids.dtype))
+    contexts = Contexts(classifier.input, ids, [], classifier, ())
+    return contexts.feed(images, ops.cast(context, ids.dtype))
 
 
 def to_logits(outputs: Any, is_softmax: bool) -> Tensor:
