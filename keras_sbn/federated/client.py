@@ -2,11 +2,10 @@
 
 from typing import Any
 
-import keras
-
 from keras_sbn.arguments import check_counts
 from keras_sbn.federated.epochs import as_rows
 from keras_sbn.runtime.host import count_rows, map_arrays
+from keras_sbn.runtime.streaming import is_data_set, is_one_shot
 
 
 class Client:
@@ -46,7 +45,7 @@ class Client:
     ) -> None:
         self.x, self.y, self.sample_weight = x, y, sample_weight
         rows = None
-        if not is_dataset(x):
+        if not is_data_set(x):
             self.x, self.y, self.sample_weight = map_arrays(as_rows, (x, y, sample_weight))
             rows = count_rows((self.x, self.y, self.sample_weight), "x, y, sample_weight")
             if not rows:
@@ -56,7 +55,7 @@ class Client:
                 "With a dataset as `x`, give `num_samples`, and leave `y` and `sample_weight` to "
                 f"its batches. Received: x={x!r}, num_samples={num_samples}"
             )
-        elif hasattr(x, "__next__"):
+        elif is_one_shot(x):
             raise ValueError(f"`x` is read in every round, so it must not be an iterator: {x!r}")
         if isinstance(validation_data, tuple | list) and len(validation_data) not in (2, 3):
             raise ValueError(
@@ -68,10 +67,3 @@ class Client:
         self.num_samples = int(count)
         self.shuffle = bool(shuffle)
         self.validation_data = validation_data
-
-
-def is_dataset(x: Any) -> bool:
-    """Whether `x` yields batches, as opposed to holding arrays."""
-    if isinstance(x, list | tuple | dict) or hasattr(x, "shape"):
-        return False
-    return isinstance(x, keras.utils.PyDataset) or hasattr(x, "__iter__")

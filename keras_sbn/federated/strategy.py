@@ -18,7 +18,7 @@ from keras_sbn.layers.affine_normalization import AffineNormalization
 from keras_sbn.layers.weight_standardization import WeightStandardized
 from keras_sbn.models.cnn import RELU_GAIN
 from keras_sbn.optimizers.adaptive_gradient_clipping import AdaptiveGradientClipping
-from keras_sbn.optimizers.proximal import Proximal
+from keras_sbn.optimizers.wrapper import Proximal
 from keras_sbn.surgery.norm_swaps import replace_batch_norm
 from keras_sbn.surgery.to_norm_free import to_norm_free, to_standardize
 

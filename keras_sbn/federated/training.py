@@ -16,13 +16,14 @@ from keras_sbn.contexts.table import table_of
 from keras_sbn.federated import hidden_state
 from keras_sbn.federated.accumulation import PENDING, Accumulation
 from keras_sbn.federated.aggregation import Update, counter_keys, rows_added
-from keras_sbn.federated.client import Client, is_dataset
+from keras_sbn.federated.client import Client
 from keras_sbn.federated.epochs import fit_dataset, fit_rows, is_stock
 from keras_sbn.federated.strategy import BATCH_NORMS, Strategy, shared_keys, wrap_optimizer
 from keras_sbn.federated.weights import Arrays, Weights, non_finite, to_array
-from keras_sbn.optimizers.proximal import Proximal
+from keras_sbn.optimizers.wrapper import Proximal
 from keras_sbn.runtime import internals
 from keras_sbn.runtime.host import assign_all, count_rows, to_host
+from keras_sbn.runtime.streaming import is_data_set
 
 _LEAST_LOSS_SCALE = 2.0**-16
 
@@ -145,7 +146,7 @@ class Trainer:
             anchors = [values[id(variable)] for variable in self.model.trainable_variables]
             assign_all(zip(self._wrapper.anchors, anchors, strict=True))
 
-        orders = None if is_dataset(client.x) else _orders(client, task, rng)
+        orders = None if is_data_set(client.x) else _orders(client, task, rng)
         assign_all((v, rng.integers(2**30, size=v.shape).astype(v.dtype)) for v in self._seeds)
         seed, data = int(rng.integers(2**30)), (client.x, client.y, client.sample_weight)
         try:

@@ -1,4 +1,4 @@
-"""What it takes for one Keras optimizer to stand in front of another."""
+"""What it takes for one Keras optimizer to stand in front of another, and FedProx's use of that."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -138,3 +138,29 @@ class OptimizerWrapper(keras.optimizers.Optimizer):
         if isinstance(inner, dict):
             inner = keras.optimizers.deserialize(inner, custom_objects)
         return cls(**{**config, "inner_optimizer": inner})
+
+
+class Proximal(OptimizerWrapper):
+    """FedProx (Li et al., 2020): adds the gradient of `mu / 2 * norm(w - anchor)^2`.
+
+    `anchors` has one variable per weight. The class is private, and never saved.
+    """
+
+    # Named here, so that they are not taken for the inner optimizer's.
+    mu = 0.0
+    anchors: Sequence[keras.Variable] = ()
+
+    def __init__(self, inner_optimizer: keras.optimizers.Optimizer, mu: float) -> None:
+        super().__init__(inner_optimizer)
+        self.mu = mu
+
+    def build(self, variables: Sequence[Any]) -> None:
+        self.anchors = [self.add_variable_from_reference(v, "anchor") for v in variables]
+        super().build(variables)
+
+    @property
+    def variables(self) -> list[keras.Variable]:
+        return [*self.inner_optimizer.variables, *self.anchors]
+
+    def _transform(self, gradient: Tensor, weight: Tensor, index: int) -> Tensor:
+        return gradient + self.mu * ops.subtract(weight, self.anchors[index])

@@ -1,1 +1,0 @@
-from keras_sbn.layers.weight_standardization import WSConv2D as WSConv2D
