@@ -1,3 +1,6 @@
+# /// script
+# dependencies = ["nox>=2026.10.20", "uv"]
+# ///
 """Every check: `nox -j 2` runs them all, and `nox -s "tests(jax)" -- -k mask` a part."""
 
 import os
@@ -6,16 +9,19 @@ from pathlib import Path
 
 import nox
 
-nox.needs_version = ">=2026.10.20"
 nox.options.reuse_venv = "yes"
 nox.options.allow_parallel = True
+# uv unpacks each package once, however many sessions install it.
+nox.options.default_venv_backend = "uv"
 
 ROOT = Path(__file__).parent
-# Each backend is tested without the other two, so that a stray import fails.
+TORCH = "torch==2.13.0"
+# Each backend is tested without the other two, so that a stray import fails. Sessions start in
+# the order of this file, so the longest come first.
 BACKENDS = {
-    "jax": [".[jax,flower]", "jax2onnx"],
-    "tensorflow": [".[tensorflow,datasets]", "tf2onnx", "ai-edge-litert"],
-    "torch": [".[torch]", "torch==2.13.0", "onnxscript"],
+    "tensorflow": ["-e.[tensorflow,datasets]", "tf2onnx", "ai-edge-litert"],
+    "jax": ["-e.[jax,flower]", "jax2onnx"],
+    "torch": ["-e.[torch]", TORCH, "onnxscript", "pyriemann>=0.12"],
 }
 # torch's default build for Linux has CUDA already.
 CUDA = {"jax": ["jax[cuda12]"], "tensorflow": ["tensorflow[and-cuda]"], "torch": []}
@@ -25,41 +31,58 @@ LEFT_OUT = {
     "tensorflow": "several_backends or one_backend or flower",
     "torch": "several_backends or flower",
 }
-# Most of a JAX test's time goes into machine code for tensors too small to gain from it.
-TEST_ENV = {"OMP_NUM_THREADS": "1", "JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
-TEST_TOOLS = [".[onnx,plot,serve]", "pytest", "pytest-xdist", "httpx", "pillow", "pandas"]
+TEST_TOOLS = ["-e.[onnx,plot,serve]", "pytest", "pytest-xdist", "httpx", "pandas"]
 TEST_TOOLS += ["openapi-spec-validator"]
 DOCS_TOOLS = ["mkdocs~=1.6", "mkdocs-material~=9.8", "mkdocstrings-python~=2.0"]
+# The floors of pyproject.toml. torch's is not among them.
+OLDEST = [
+    "keras==3.13.2",
+    "jax==0.7.2",
+    "tensorflow==2.20.*",
+    "scikit-learn==1.6.*",
+    "pillow==11.0",
+]
 
 
 def install(session: nox.Session, *packages: str) -> None:
-    # Compiling just the modules that get imported saves minutes.
+    # Only the modules that get imported are compiled, and only once.
     session.env["PYTHONDONTWRITEBYTECODE"] = None
-    session.install("--no-compile", *packages)
+    if (
+        TORCH in packages
+    ):  # pip takes the build that its settings point to, where uv would take CUDA's.
+        session.install("pip")
+        session.run_install("pip", "install", "-q", "--no-compile", TORCH)
+    session.install(*packages)
 
 
-@nox.session
-def lint(session: nox.Session) -> None:
-    """ruff on all code, mypy on the source, and a strict build of the manual into build/site."""
-    install(session, ".[plot,serve]", "ruff~=0.17.8", "mypy~=2.5.0", "nox", *DOCS_TOOLS)
-    session.run("ruff", "check")
-    session.run("ruff", "format", "--check")
-    session.run("mypy")
-    session.run("mkdocs", "build")
+def pytest(session: nox.Session, backend: str, *arguments: str) -> None:
+    """Runs pytest. Tests that build the same model share its compiled JAX programs."""
+    session.env["KERAS_BACKEND"], session.env["OMP_NUM_THREADS"] = backend, "1"
+    session.env["JAX_COMPILATION_CACHE_DIR"] = str(session.cache_dir.resolve() / "jax")
+    session.env["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.05"
+    session.run("pytest", "-q", *arguments)
 
 
 @nox.session
 @nox.parametrize("backend", list(BACKENDS), ids=list(BACKENDS))
 def tests(session: nox.Session, backend: str) -> None:
-    """The tests on one backend."""
+    """The tests on one backend. Their times go to build/<backend>.xml."""
     install(session, *BACKENDS[backend], *TEST_TOOLS)
     # Half the cores, since two sessions run at once.
     count = min((os.cpu_count() or 1) // 2, 4)
-    workers = ["-n", str(count if count > 1 else 0), "--dist", "loadfile"]
-    session.run(
-        *("pytest", "-q", "-m", f"not ({LEFT_OUT[backend]})", *workers, *session.posargs),
-        env={"KERAS_BACKEND": backend, **TEST_ENV},
-    )
+    options = ["-n", str(count if count > 1 else 0), "--dist=loadfile"]
+    options += [f"--junitxml=build/{backend}.xml"]
+    pytest(session, backend, "-m", f"not ({LEFT_OUT[backend]})", *options, *session.posargs)
+
+
+@nox.session
+def oldest(session: nox.Session) -> None:
+    """A part of the tests on the oldest versions, where keras-cv and keras-hub still import."""
+    install(session, "-e.[keras-cv]", *OLDEST, "keras-hub", "pytest")
+    session.run("python", "-c", "import keras_cv, keras_hub")  # or their tests would be skipped
+    pytest(session, "jax", "tests/test_oldest.py", "tests/runtime/test_internals.py")
+    add_ons = ["tests/adamatch/test_keras_cv.py", "tests/surgery/test_keras_hub.py"]
+    pytest(session, "tensorflow", "tests/test_oldest.py", *add_ons)
 
 
 @nox.session
@@ -67,48 +90,40 @@ def interop(session: nox.Session) -> None:
     """Installs from git and from a wheel, serves from that, and tests with two frameworks."""
     scratch = Path(session.create_tmp()).resolve()
     shutil.rmtree(scratch / "dist", ignore_errors=True)
-    session.run("pip", "wheel", "--quiet", "--no-deps", "--wheel-dir", str(scratch / "dist"), ".")
+    session.run("uv", "build", "--quiet", "--wheel", "--out-dir", str(scratch / "dist"))
     (wheel,) = (scratch / "dist").glob("*.whl")
     sources = [f"git+{ROOT.resolve().as_uri()}"] * (ROOT / ".git").exists() + [str(wheel)]
-    install(session, ".[jax,tensorflow]", *TEST_TOOLS)
-    session.env["KERAS_BACKEND"] = "jax"
+    install(session, "-e.[jax,tensorflow]", *TEST_TOOLS)
     typed = (
         "import keras_sbn, importlib.resources as r; (r.files(keras_sbn) / 'py.typed').read_text()"
     )
     for source in sources:
-        install(session, "--force-reinstall", "--no-deps", source)
+        install(session, "--reinstall", "--no-deps", source)
         with session.chdir(scratch):
-            session.run("python", "-c", typed)
+            session.run("python", "-c", typed, env={"KERAS_BACKEND": "jax"})
     bare = scratch / "without-backend"
-    session.run("python", "-m", "venv", "--clear", "--without-pip", str(bare))
-    session.run("pip", "--python", str(bare), "install", "-q", "--no-compile", f"{wheel}[serve]")
-    commands = {
-        "KERAS_SBN_COMMAND": str(Path(session.bin).resolve() / "keras-sbn"),
-        "KERAS_SBN_COMMAND_WITHOUT_BACKEND": str(bare / Path(session.bin).name / "keras-sbn"),
-    }
-    session.run("pytest", "-q", "tests/serving/test_command.py", env={**commands, **TEST_ENV})
-    session.run("pytest", "-q", "-m", "several_backends", *session.posargs)
+    session.run("uv", "venv", "--quiet", "--clear", str(bare))
+    install(session, "--python", str(bare), f"{wheel}[serve]")
+    session.env["KERAS_SBN_COMMAND"] = str(Path(session.bin).resolve() / "keras-sbn")
+    session.env["KERAS_SBN_COMMAND_WITHOUT_BACKEND"] = str(bare / "bin" / "keras-sbn")
+    pytest(session, "jax", "tests/serving/test_command.py")
+    pytest(session, "jax", "-m", "several_backends", *session.posargs)
 
 
 @nox.session
-def oldest(session: nox.Session) -> None:
-    """Our oldest Keras, which is also the newest that keras-cv and keras-hub import on."""
-    install(session, ".[keras-cv]", "keras~=3.15.0", "keras-hub~=0.32.0", "pytest")
-    session.run("python", "-c", "import keras_cv, keras_hub")  # or their tests would be skipped
-    tests = session.posargs or [
-        *("tests/adamatch", "tests/layers/sbn/test_equations.py"),
-        # Keras 3.15 cannot read the config of the stock loss that 3.16 wrote into the other files.
-        "tests/saved/test_saved_models.py::test_format_1",
-        *("tests/surgery/test_keras_hub.py", "tests/graph", "tests/runtime/test_internals.py"),
-        *("tests/surgery/test_convert.py", "-m", "not (several_backends or one_backend)"),
-    ]
-    session.run("pytest", "-q", *tests, env={"KERAS_BACKEND": "tensorflow", **TEST_ENV})
+def lint(session: nox.Session) -> None:
+    """ruff on all code, mypy on the source, and a strict build of the manual into build/site."""
+    install(session, "-e.[plot,serve]", "ruff~=0.17.8", "mypy~=2.5.0", "nox", *DOCS_TOOLS)
+    session.run("ruff", "check")
+    session.run("ruff", "format", "--check")
+    session.run("mypy")
+    session.run("mkdocs", "build")
 
 
 @nox.session(default=False, allow_parallel=False)
 def benchmark(session: nox.Session) -> None:
     """The table of docs/performance.md."""
-    install(session, ".[jax,tensorflow,torch]", "torch==2.13.0")
+    install(session, "-e.[jax,tensorflow,torch]", TORCH, "pyriemann>=0.12")
     session.run("python", "-m", "benchmarks", *session.posargs)
 
 

@@ -1,5 +1,7 @@
+import gc
 import os
 import shutil
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -17,6 +19,11 @@ os.environ["NVIDIA_TF32_OVERRIDE"] = "0"
 # Several processes share one GPU, so none may reserve its memory.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
+# Much of a test's time would go into machine code for tensors too small to gain from it.
+os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
+FAST_XLA = "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
+# A full collection walks every object of the frameworks, and finds little.
+gc.set_threshold(700, 10, 100)
 
 import keras
 
@@ -27,10 +34,14 @@ if keras.backend.backend() == "torch":
 elif keras.backend.backend() == "tensorflow":
     import tensorflow as tf
 
+    os.environ.setdefault("XLA_FLAGS", FAST_XLA)
     tf.config.experimental.enable_tensor_float_32_execution(False)
 elif keras.backend.backend() == "jax":
     import jax
 
+    # This halves the time to compile. A later XLA, such as TensorFlow's, aborts on the flag.
+    if jax.__version_info__ <= (0, 10, 2) and not find_spec("tensorflow"):
+        os.environ.setdefault("XLA_FLAGS", f"{FAST_XLA} --xla_cpu_use_fusion_emitters=false")
     # Only where it matters, since it changes the programs that the export tests convert.
     if shutil.which("nvidia-smi"):
         jax.config.update("jax_default_matmul_precision", "highest")

@@ -95,12 +95,14 @@ def test_an_optimizers_schedule_and_exemptions():
     assert [internals.is_exempt_from_decay(optimizer, w) for w in weights] == [False, True, True]
 
 
+@pytest.mark.skipif(not hasattr(keras.optimizers, "MultiOptimizer"), reason="needs a later Keras")
 def test_a_multi_optimizer_tells_which_optimizer_a_variable_has():
     inner = keras.optimizers.SGD()
     choose = internals.optimizer_chooser(keras.optimizers.MultiOptimizer(lambda variable: inner))
     assert choose(keras.Variable(0.0)) is inner and internals.optimizer_chooser(inner) is None
 
 
+@pytest.mark.skipif(not hasattr(keras.optimizers, "MultiOptimizer"), reason="needs a later Keras")
 def test_wrapped_and_dispatched_optimizers_are_found():
     sgd = keras.optimizers.SGD()
     multi = keras.optimizers.MultiOptimizer(keras.optimizers.OptimizerMap(sgd))
