@@ -21,11 +21,12 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
 # Much of a test's time would go into machine code for tensors too small to gain from it.
 os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
+
+import keras
+
 FAST_XLA = "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
 # A full collection walks every object of the frameworks, and finds little.
 gc.set_threshold(700, 10, 100)
-
-import keras
 
 if keras.backend.backend() == "torch":
     import torch

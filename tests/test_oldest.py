@@ -28,7 +28,7 @@ def accuracy(outputs):
 
 
 def test_a_context_model_trains_adapts_reloads_and_folds(tmp_path):
-    model = keras_sbn.ContextModel(network())
+    model = keras_sbn.ContextModel(network(), ["a", "b", "c"])
     model.compile(keras.optimizers.SGD(0.5), LOSS)
     model.fit(X, Y, context=np.array(["a", "b", "c"])[IDS], epochs=3, verbose=0)
     model.adapt(X + 0.5, context="new")
