@@ -25,28 +25,26 @@ def check_copy(
     """
     if any(map(may_grow, [holder, *sublayers(holder)])):
         return  # Running it would build the original.
-    answers: list[tuple[Layer, Any]] = []
+    olds = {new: old for old, new in replaced.items()}
+    takes_pairs: dict[Layer, bool] = {}
 
-    def record(old: Layer, inputs: Any) -> Any:
-        answers.append((replaced[old], type(old).call(old, inputs)))
-        return answers[-1][1]
+    def as_old(layer: Layer, inputs: Any) -> Any:
+        # Of an old layer and its replacement, one may take `[x, extra]` and the other `x` alone.
+        old, x = olds.get(layer, layer), keras.tree.flatten(inputs)[0]
+        is_pair = takes_pairs.setdefault(old, keras.tree.is_nested(inputs))
+        return type(old).call(old, [x, None] if is_pair else x)
 
-    def repeat(new: Layer, inputs: Any) -> Any:
-        if not answers or answers[0][0] is not new:
-            raise ValueError(f"It calls {describe(new)} out of turn.")
-        return answers.pop(0)[1]
-
-    def run(layer: Layer, watched: Any, stand_in: Any) -> Any:
+    def run(layer: Layer) -> Any:
         positional, named = made_up((args, {**kwargs, "training": False}), _ROWS)
         with contextlib.ExitStack() as stack:
             for part in [layer, *sublayers(layer)]:
                 for name, method in uncompiled_methods(part).items():
                     stack.enter_context(internals.patched(part, name, method))
-            with intercept(list(watched), stand_in), keras.SymbolicScope():
+            with intercept([*replaced, *olds], as_old), keras.SymbolicScope():
                 return layer(*positional, **named)
 
     try:
-        expected = run(holder, replaced, record)
+        expected = run(holder)
     except Exception:
         return
     problem = (
@@ -55,11 +53,9 @@ def check_copy(
         "that layer, and not read its weights or test its class."
     )
     try:
-        found = run(copy, replaced.values(), repeat)
+        found = run(copy)
     except Exception as error:
         raise ValueError(problem) from error
     # One that draws random numbers of its own does not even agree with itself.
-    if answers or (
-        not same_values(found, expected) and same_values(run(holder, replaced, record), expected)
-    ):
+    if not same_values(found, expected) and same_values(run(holder), expected):
         raise ValueError(problem)

@@ -1,7 +1,6 @@
 """Warnings for the cases in which plainly measured statistics mislead."""
 
 import warnings
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -12,26 +11,6 @@ from keras_sbn.statistics.population import Norm, Population
 # Fewer rows than this seldom hold every class in its share.
 FEW_ROWS = 20
 _LISTED = 8
-
-
-def warn_of_frozen(layers: Sequence[Norm]) -> None:
-    """To be called before measuring, which hides how the layers were trained."""
-    frozen = [x.name for x in layers if not x.trainable and not _trained_by_context(x)]
-    if frozen:
-        warnings.warn(
-            f"Layers {_list(frozen)} are frozen and were never trained by context. The layers "
-            "after them learned under their present statistics, so measuring new ones can cost "
-            "tens of points of accuracy. `keras_sbn.ContextModel.adapt` is made for this case.",
-            stacklevel=4,
-        )
-
-
-def _trained_by_context(layer: Norm) -> bool:
-    if not isinstance(layer, SupervisedBatchNormalization):
-        return False
-    # `convert` starts each context at one row.
-    rows = layer.samples_seen.numpy()
-    return bool((rows > 1).sum() > (rows == 1).sum())
 
 
 def warn_of_rows(

@@ -39,8 +39,10 @@ class Recalibration:
 
     def run(self, verbose: int) -> None:
         if not self.layers:
-            return
-        cautions.warn_of_frozen(self.layers)
+            raise ValueError(
+                f"Every norm of {describe(self.model)} is frozen, so there is nothing to measure. "
+                "`keras_sbn.ContextModel.adapt` is made for frozen layers."
+            )
         populations = calibrate(self.model, self.layers, self.source, verbose)
         names = None
         if self.table is not None:
@@ -75,11 +77,6 @@ def plan(model: keras.Model, source: Source, context: Any, include_frozen: bool)
             f"Argument `model` must be built, but {describe(model)} is not. Call it on a batch."
         )
     layers = [layer for layer in layers if layer.trainable or include_frozen]
-    if not layers:
-        raise ValueError(
-            f"Every norm of {describe(model)} is frozen, so there is nothing to recalibrate. "
-            "`keras_sbn.ContextModel.adapt` is made for frozen layers."
-        )
     for layer in layers:
         if (
             isinstance(layer, BatchNormalization)

@@ -31,10 +31,8 @@ def add_context(
     The old priors stay, so predictions for the old contexts do not change. Those for unknown rows
     do, since they now weigh the new context too.
 
-    Plain measuring assumes that `x` has the class frequencies of the training data, and that the
-    old statistics came from that data. It can lose tens of points on rows of one class, on a
-    handful of rows, or under a frozen pretrained backbone, and it warns of the last two.
-    `ContextModel.adapt` handles all three.
+    Frozen layers are left alone. Plain measuring can lose tens of points on rows of one class, or
+    on a handful of rows. `ContextModel.adapt` handles all three.
 
     Args:
         model: A model whose SBN layers, at any depth, read ids from one input. Nothing else may
@@ -77,8 +75,7 @@ def add_context(
     extended = copy_model(model)
     layers = build_contexts(extended).layers
     resize(layers, [*range(old.size), None])
-    Recalibration(extended, layers, source).run(verbose)
-    for layer in layers:  # One that inference never calls keeps the mean of the old contexts.
-        *seen, new = layer.samples_seen.numpy()
-        assign(layer.samples_seen, np.array([*seen, new or 1]))
+    for layer in layers:  # One that is not measured keeps the mean of the old contexts.
+        assign(layer.samples_seen, [*layer.samples_seen.numpy()[:-1], 1])
+    Recalibration(extended, [layer for layer in layers if layer.trainable], source).run(verbose)
     return extended

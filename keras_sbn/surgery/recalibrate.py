@@ -37,8 +37,7 @@ def recalibrate(
     Under torch DDP, or JAX with several processes, call it in every process, each with its own
     shard. All get the statistics of the whole, and an error in one is raised in all.
 
-    It warns where plain measuring is known to cost accuracy: for frozen layers that were never
-    trained by context, and for fewer than 20 rows of a context. `ContextModel.adapt` handles both.
+    It warns of fewer than 20 rows of a context. `ContextModel.adapt` allows for that.
 
     Args:
         model: A `ContextModel`, or a built model with SBN layers at any depth, in custom layers and

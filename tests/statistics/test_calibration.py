@@ -22,7 +22,6 @@ from tests.surgery.networks import (
     assert_weights_equal,
     bn_mlp,
     chain,
-    of_kind,
     population_by_numpy,
     rows,
     run,
@@ -267,17 +266,3 @@ def test_a_handful_of_rows_points_to_adapt():
     assert "of contexts [1]" in advice(recalibrate, sbn_mlp(), [x, np.arange(48) // 40])
     assert "fewer than 20 rows." in advice(recalibrate, bn_mlp(), x[:8])
     assert not advice(add_context, sbn_mlp(), x)
-
-
-@pytest.mark.one_backend
-def test_frozen_layers_point_to_adapt_unless_trained_by_context():
-    x, ids = rows(4, count=60), np.arange(60) % 2
-    model = convert(bn_mlp(trainable=False), 2)
-    assert "['norm'] are frozen" in advice(add_context, model, x)
-    assert "['norm'] are frozen" in advice(add_context, add_context(model, x, verbose=0), x)
-
-    trained = convert(bn_mlp(), 2)
-    assert not advice(add_context, trained, x)
-    run(trained, [x, ids], training=True)
-    of_kind(trained, SBN)[0].trainable = False
-    assert not advice(add_context, trained, x)
