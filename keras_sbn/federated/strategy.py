@@ -15,8 +15,7 @@ from keras_sbn.federated.hidden_state import Buffer
 from keras_sbn.federated.weights import Weights
 from keras_sbn.graph.finding import describe, find_layers
 from keras_sbn.layers.affine_normalization import AffineNormalization
-from keras_sbn.layers.weight_standardization import WeightStandardized
-from keras_sbn.models.cnn import RELU_GAIN
+from keras_sbn.layers.weight_standardization import RELU_GAIN, WeightStandardized
 from keras_sbn.optimizers.adaptive_gradient_clipping import AdaptiveGradientClipping
 from keras_sbn.optimizers.wrapper import Proximal
 from keras_sbn.surgery.norm_swaps import replace_batch_norm
@@ -75,7 +74,7 @@ class Strategy:
         ```python
         from keras_sbn import federated, models
 
-        strategy = federated.Strategy("fedwon", all_convolutions=True)
+        strategy = federated.Strategy("fedwon")
         model = strategy.prepare(models.sensor_cnn((24, 8), num_classes=6))
         assert len(strategy.shared_weights(model)) == len(model.weights)
         ```

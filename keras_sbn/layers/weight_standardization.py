@@ -6,13 +6,15 @@ unnormalized ResNets" (2021), whose layer FedWon (Zhuang and Lyu, 2023) uses in 
 
 import math
 import numbers
-import warnings
 from typing import Any, ClassVar
 
 import keras
 from keras import ops
 
 from keras_sbn.ops import Tensor
+
+# One over the deviation of a rectified standard normal: it keeps a norm-free signal's scale.
+RELU_GAIN = math.sqrt(2 / (1 - 1 / math.pi))
 
 
 def standardize_kernel(
@@ -36,12 +38,14 @@ class WeightStandardized(keras.layers.Layer):
     # How many of the kernel's last axes tell one filter from another.
     filter_axes: ClassVar[int] = 1
     lora_enabled = False
+    _is_loading = False
 
     def __init__(
         self,
         *args: Any,
         gamma: float = 1.0,
         use_gain: bool = True,
+        gain_initializer: keras.Initializer | str | dict[str, Any] | None = None,
         epsilon: float = 1e-4,
         **kwargs: Any,
     ) -> None:
@@ -53,23 +57,29 @@ class WeightStandardized(keras.layers.Layer):
                 )
         self.gamma = float(gamma)
         self.use_gain = bool(use_gain)
+        if gain_initializer is None:
+            gain_initializer = keras.initializers.Constant(RELU_GAIN if gamma == 1 else 1.0)
+        self.gain_initializer = keras.initializers.get(gain_initializer)
         self.epsilon = float(epsilon)
         self.gain: keras.Variable | None = None
 
     def build(self, input_shape: tuple[int | None, ...]) -> None:
         super().build(input_shape)
         shape = tuple(self.kernel.shape)
+        if math.prod(shape[: -self.filter_axes]) == 1 and not self._is_loading:
+            raise ValueError(
+                f"Each filter of {type(self).__name__} '{self.name}' has a single weight, which "
+                "standardizes to 0, so the layer would ignore its input. Use "
+                f"`{self.stock_class.__name__}` here. Received: kernel_size={self.kernel_size} "
+                "and one input channel per filter"
+            )
         if self.use_gain:
             filters = math.prod(shape[-self.filter_axes :])
-            self.gain = self.add_weight(name="gain", shape=(filters,), initializer="ones")
-        if math.prod(shape[: -self.filter_axes]) == 1:
-            warnings.warn(
-                f"Each filter of {type(self).__name__} '{self.name}' has a single weight, which "
-                "standardizes to 0, so the layer ignores its input. Use "
-                f"`{self.stock_class.__name__}` here. Received: kernel_size={self.kernel_size} "
-                "and one input channel a filter",
-                stacklevel=2,
-            )
+            self.gain = self.add_weight((filters,), self.gain_initializer, name="gain")
+
+    def build_from_config(self, config: dict[str, Any]) -> None:
+        self._is_loading = True  # A saved layer opens even if its filters have a single weight.
+        super().build_from_config(config)
 
     def add_weight(self, *args: Any, **kwargs: Any) -> keras.Variable:
         # Under mixed precision a filter is rounded after it is standardized, not before.
@@ -105,6 +115,7 @@ class WeightStandardized(keras.layers.Layer):
             **super().get_config(),
             "gamma": self.gamma,
             "use_gain": self.use_gain,
+            "gain_initializer": keras.initializers.serialize(self.gain_initializer),
             "epsilon": self.epsilon,
         }
 
@@ -165,13 +176,15 @@ class WSConv2D(WSConv, keras.layers.Conv2D):
 
     Under mixed precision, filters are standardized in float32 and then rounded. A LoRA update is
     added before standardizing, and Keras rounds that sum first. `gain` and `bias` stay trainable
-    under LoRA. A filter of one weight standardizes to 0, and the layer warns when it is built so.
+    under LoRA. A filter of one weight would standardize to 0, and is refused.
 
     Args:
         *args: `filters`, `kernel_size` and the other arguments of `Conv2D`, also by name.
-        gamma: A fixed, positive factor. `sqrt(2 / (1 - 1 / pi))`, or 1.71286, keeps the variance
-            of a ReLU network's activations the same from layer to layer.
-        use_gain: Whether to learn `gain`, one factor per filter, which starts at 1.
+        gamma: A fixed, positive factor.
+        use_gain: Whether to learn `gain`, one factor per filter.
+        gain_initializer: The first value of `gain`. By default it is `sqrt(2 / (1 - 1 / pi))`, or
+            1.71286, which keeps the variance of a ReLU network's activations the same from layer
+            to layer. With a `gamma` other than 1, it is 1.
         epsilon: The floor under `N * variance`, which keeps a constant filter finite.
 
     Call arguments:
@@ -182,7 +195,7 @@ class WSConv2D(WSConv, keras.layers.Conv2D):
         import numpy as np
         from keras_sbn import WSConv2D
 
-        layer = WSConv2D(16, 3, activation="relu", gamma=1.71286)
+        layer = WSConv2D(16, 3, activation="relu")
         print(layer(np.ones((2, 8, 8, 3), "float32")).shape)  # (2, 6, 6, 16)
         ```
 

@@ -1,18 +1,15 @@
 """The CIFAR-10 network of Faye, Azzag and Lebbah, "Supervised Batch Normalization"."""
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import keras
 
 from keras_sbn.arguments import check_counts
+from keras_sbn.layers.weight_standardization import RELU_GAIN
 from keras_sbn.models.arguments import check_widths, image_input
 from keras_sbn.models.normalizer import Normalizer
 from keras_sbn.ops import Tensor
-
-# One over the deviation of a rectified standard normal: it keeps a norm-free signal's scale.
-RELU_GAIN = math.sqrt(2 / (1 - 1 / math.pi))
 
 
 def cifar_cnn(

@@ -10,8 +10,8 @@ from typing import Any
 import keras
 
 from keras_sbn.arguments import check_counts
+from keras_sbn.layers.weight_standardization import RELU_GAIN
 from keras_sbn.models.arguments import check_widths, image_input
-from keras_sbn.models.cnn import RELU_GAIN
 from keras_sbn.models.normalizer import Normalizer
 from keras_sbn.ops import Tensor
 

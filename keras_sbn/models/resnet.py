@@ -6,8 +6,8 @@ from typing import Any
 import keras
 
 from keras_sbn.arguments import check_counts
+from keras_sbn.layers.weight_standardization import RELU_GAIN
 from keras_sbn.models.arguments import image_input
-from keras_sbn.models.cnn import RELU_GAIN
 from keras_sbn.models.normalizer import Normalizer
 from keras_sbn.ops import Tensor
 
@@ -77,6 +77,7 @@ def wide_resnet(
             kernel_regularizer=decay,
             ws_gamma=gain,
             name=name,
+            **({"gain_initializer": "ones"} if normalization == "ws" else {}),
         )(x)
 
     def activate(x: Tensor, name: str) -> Tensor:

@@ -20,6 +20,7 @@ from keras_sbn.layers.weight_standardization import (
     WSDepthwiseConv2D,
 )
 from keras_sbn.runtime.host import copy_weights
+from keras_sbn.surgery.first_gains import set_first_gains
 
 _STANDARDIZED = {x.stock_class: x for x in (WSConv1D, WSConv2D, WSConv3D, WSDepthwiseConv2D)}
 _FIXED = {"name", "filters", "kernel_size", "groups", "depth_multiplier", "lora_rank"}
@@ -32,8 +33,9 @@ def to_norm_free(
     """Returns a copy of `model` without BN, and with standardized convolutions such as `WSConv2D`.
 
     Kernels, biases and all other weights are copied, but the copy computes another function and
-    must be trained. A convolution with a single weight per filter stays as it is. A BN that is an
-    output becomes an `Identity`, which keeps the output's name.
+    must be trained. Unless a `gain_initializer` is given, the gains start so that ReLUs and
+    residual blocks about keep the variance. A convolution with a single weight per filter stays as
+    it is. A BN that is an output becomes an `Identity`, which keeps the output's name.
 
     Args:
         model: A built model without SBN layers. It is left as it was.
@@ -52,7 +54,7 @@ def to_norm_free(
         import keras_sbn
 
         network = keras_sbn.models.sensor_cnn((24, 8), num_classes=6)
-        result = keras_sbn.to_norm_free(network, all_convolutions=True, use_bias=True)
+        result = keras_sbn.to_norm_free(network, use_bias=True)
         assert isinstance(result.get_layer("conv_1"), keras_sbn.WSConv1D)
         ```
     """
@@ -82,6 +84,8 @@ def to_norm_free(
         copy_weights(old, new)
         if "trainable" in conv_args:
             new.trainable = conv_args["trainable"]
+    if standardized and "gain_initializer" not in conv_args:
+        set_first_gains(result, list(standardized.values()))
     return result
 
 

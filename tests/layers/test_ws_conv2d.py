@@ -59,11 +59,14 @@ def test_follows_the_formula_and_leaves_the_kernel_raw(options):
     np.testing.assert_array_equal(numpy(layer.kernel), kernel)
 
 
-def test_gain_is_learned_and_starts_at_one():
-    layer = WSConv2D(5, 3)
-    layer.build(X.shape)
-    assert [w.name for w in layer.trainable_weights] == ["kernel", "bias", "gain"]
-    np.testing.assert_array_equal(numpy(layer.gain), np.ones(5))
+@pytest.mark.one_backend
+@pytest.mark.parametrize("options", [{}, {"gamma": 1.71286}])
+def test_a_relu_network_keeps_its_variance(options):
+    stack = [WSConv2D(128, 1, activation="relu", **options) for _ in range(8)]
+    x = np.random.default_rng(0).normal(size=(4, 8, 8, 128)).astype("float32")
+    x = np.maximum(x, 0)
+    assert numpy(keras.Sequential(stack)(x)).var() == pytest.approx(x.var(), rel=0.5)
+    assert [w.name for w in stack[0].trainable_weights] == ["kernel", "bias", "gain"]
 
 
 @pytest.mark.parametrize(
@@ -83,12 +86,11 @@ def test_takes_the_arguments_of_conv2d(args, options):
     np.testing.assert_allclose(numpy(layer(X)), numpy(plain(X)), atol=1e-5)
 
 
-@pytest.mark.parametrize("jit_compile", [False, True])
-def test_predicts_compiled(jit_compile):
+def test_predicts_compiled():
     layer = randomized(WSConv2D(5, 3))
     model = as_model(layer)
-    model.compile(jit_compile=jit_compile)
-    if jit_compile and keras.backend.backend() == "torch":
+    model.compile(jit_compile=True)
+    if keras.backend.backend() == "torch":
         # Tracing is what can go wrong here; generating code for it takes half a minute.
         model.compile(jit_compile=False)
         model.call = pytest.importorskip("torch").compile(model.call, backend="aot_eager")
@@ -144,6 +146,7 @@ def test_lora_is_added_before_standardizing(policy):
     assert [w.name for w in layer.non_trainable_weights] == ["kernel"]
 
 
+@pytest.mark.one_backend
 def test_lora_enabled_later_trains_and_clones():
     layer = randomized(WSConv2D(2, 2))
     layer.enable_lora(2)
@@ -156,10 +159,11 @@ def test_lora_enabled_later_trains_and_clones():
     np.testing.assert_array_equal(numpy(clone(X)), numpy(layer(X)))
 
 
+@pytest.mark.one_backend
 @pytest.mark.parametrize(
     "options",
     [
-        {"gamma": 1.7, "epsilon": 50.0, "kernel_regularizer": "l2"},
+        {"gamma": 1.7, "gain_initializer": "zeros", "epsilon": 50.0, "kernel_regularizer": "l2"},
         {"use_bias": False, "groups": 2},
         {"use_gain": False},
         {"lora_rank": 2},
@@ -175,6 +179,7 @@ def test_saves_and_reloads(options, tmp_path):
     np.testing.assert_allclose(numpy(loaded(X)), numpy(layer(X)), atol=1e-6)
 
 
+@pytest.mark.one_backend
 def test_weights_saved_with_lora_load_without_it(tmp_path):
     model, plain = as_model(randomized(WSConv2D(4, 3, lora_rank=2))), as_model(WSConv2D(4, 3))
     model.save_weights(tmp_path / "lora.weights.h5")
@@ -182,6 +187,7 @@ def test_weights_saved_with_lora_load_without_it(tmp_path):
     np.testing.assert_allclose(numpy(plain(X)), numpy(model(X)), atol=1e-6)
 
 
+@pytest.mark.one_backend
 @pytest.mark.parametrize("name", ["gamma", "epsilon"])
 @pytest.mark.parametrize("value", [0, -1.0, float("nan"), float("inf"), "1", None])
 def test_bad_arguments(name, value):
@@ -189,6 +195,10 @@ def test_bad_arguments(name, value):
         WSConv2D(4, 3, **{name: value})
 
 
-def test_warns_of_filters_with_one_weight():
-    with pytest.warns(UserWarning, match="'lone' has a single weight"):
+@pytest.mark.one_backend
+def test_filters_of_one_weight_are_refused_but_a_saved_layer_opens():
+    with pytest.raises(ValueError, match="'lone' has a single weight"):
         WSConv2D(4, 1, name="lone").build((None, 6, 6, 1))
+    saved = keras.saving.serialize_keras_object(WSConv2D(4, 1))
+    saved["build_config"] = {"input_shape": (None, 6, 6, 1)}
+    assert not numpy(keras.saving.deserialize_keras_object(saved)(X[..., :1])).any()

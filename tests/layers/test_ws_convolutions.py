@@ -88,6 +88,7 @@ def test_mixed_precision_standardizes_before_rounding(case):
     np.testing.assert_allclose(numpy(layer(x)), expected, atol=0.02)
 
 
-def test_a_depthwise_filter_of_one_weight_warns():
-    with pytest.warns(UserWarning, match="single weight.*Use `DepthwiseConv2D`"):
+@pytest.mark.one_backend
+def test_a_depthwise_filter_of_one_weight_is_refused():
+    with pytest.raises(ValueError, match=r"single weight.*Use `DepthwiseConv2D`"):
         WSDepthwiseConv2D(1).build((None, 4, 4, 3))

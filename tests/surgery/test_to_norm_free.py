@@ -5,6 +5,7 @@ from keras import layers
 from keras.layers import BatchNormalization as BN
 
 from keras_sbn import WSConv1D, WSConv2D, WSConv3D, WSDepthwiseConv2D
+from keras_sbn.graph.finding import find_layers
 from keras_sbn.layers.weight_standardization import WeightStandardized
 from keras_sbn.surgery.to_norm_free import to_norm_free
 from tests.surgery.networks import (
@@ -113,3 +114,82 @@ def test_the_argument_trainable_overrides_the_convolutions(trainable):
     model = chain(layers.Conv2D(2, 2, trainable=not trainable), shape=(2, 2, 2))
     result = to_norm_free(model, trainable=trainable)
     assert [weight.trainable for weight in result.weights] == [trainable] * 3
+
+
+class Block(layers.Layer):
+    def __init__(self, activation=keras.ops.relu, **kwargs):
+        super().__init__(**kwargs)
+        self.activation = activation
+        self.convolutions = [layers.Conv2D(32, 1) for _ in range(2)]
+        self.norms = [BN(), BN()]
+
+    def build(self, shape):
+        for layer in (*self.convolutions, *self.norms):
+            layer.build(shape)
+
+    def call(self, x, training=None):
+        y = x
+        for conv, norm in zip(self.convolutions, self.norms, strict=True):
+            y = conv(self.activation(norm(y, training=training)))
+        return x + y
+
+
+class Stack(keras.Model):
+    def __init__(self, blocks):
+        super().__init__()
+        self.blocks = blocks
+
+    def call(self, x):
+        for block in self.blocks:
+            x = block(x)
+        return x
+
+
+@pytest.mark.one_backend
+@pytest.mark.parametrize("form", ["graph", "custom layers", "subclass"])
+def test_residual_blocks_add_to_the_variance_as_in_brock_et_al(form):
+    x = np.random.default_rng(0).normal(size=(8, 8, 8, 32)).astype("float32")
+    blocks = [Block() for _ in range(6)]
+    if form == "subclass":
+        model = Stack(blocks)
+        model(x)
+    else:
+        y = inputs = keras.Input(x.shape[1:])
+        for block in blocks:
+            y = block.call(y) if form == "graph" else block(y)
+        model = keras.Model(inputs, y)
+    result = to_norm_free(model)
+    gains = np.array([x.gain.numpy()[0] / 1.71286 for x in find_layers(result, WSConv2D)])
+    assert_close(gains[::2], np.ones(6), 1e-4)
+    assert_close(gains[1::2], 0.2 / np.sqrt(1 + 0.04 * np.arange(6)), 1e-4)
+    assert run(result, x).var() == pytest.approx(1 + 6 * 0.04, rel=0.1)
+
+
+@pytest.mark.one_backend
+def test_a_projection_keeps_its_gain_and_only_a_relu_needs_making_up_for():
+    inputs = keras.Input(SHAPE)
+    x = layers.ReLU()(inputs)
+    y = layers.ReLU()(BN()(layers.Conv2D(8, 1, name="first")(x)))
+    y = BN()(layers.Conv2D(8, 1, name="last")(y))
+    y = layers.Add()([y, BN()(layers.Conv2D(8, 1, name="projection")(x))])
+    result = to_norm_free(keras.Model(inputs, layers.Conv2D(8, 1, name="linear")(y)))
+    gains = {layer.name: layer.gain.numpy()[0] for layer in find_layers(result, WSConv2D)}
+    expected = {"first": 1.713, "last": 0.2 * 1.713, "projection": 1.713, "linear": 1}
+    assert gains == pytest.approx(expected, abs=1e-3)
+
+
+@pytest.mark.one_backend
+def test_a_deep_network_whose_branches_cannot_be_seen_is_refused():
+    class Opaque(Stack):
+        def call(self, x):
+            return super().call(x * float(keras.ops.convert_to_numpy(x).max() < np.inf))
+
+        def compute_output_shape(self, shape):
+            return shape
+
+    model = Opaque([Block() for _ in range(5)])
+    model(np.ones((1, 1, 1, 32), "float32"))
+    with pytest.raises(ValueError, match=r"cannot be followed.*`gain_initializer`"):
+        to_norm_free(model)
+    result = to_norm_free(model, gain_initializer="ones")
+    assert {layer.gain.numpy()[0] for layer in find_layers(result, WSConv2D)} == {1}
