@@ -2,8 +2,6 @@
 
 import asyncio
 import contextlib
-import json
-import secrets
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -11,14 +9,24 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from starlette.applications import Starlette
 from starlette.convertors import PathConvertor, register_url_convertor
 from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect, Request
+from starlette.middleware import Middleware
+from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
 from keras_sbn_serve import bodies
+from keras_sbn_serve.access import Access
 from keras_sbn_serve.batching import Batcher
+from keras_sbn_serve.limits import MAX_HEAD_BYTES
+from keras_sbn_serve.messages import (
+    CheckSite,
+    choose_format,
+    json_response,
+    read_body,
+    refusal_response,
+)
 from keras_sbn_serve.refusal import Refusal
-from keras_sbn_serve.requests import read_change, read_prediction
+from keras_sbn_serve.requests import check_query, read_change, read_prediction
 from keras_sbn_serve.schema import openapi
 
 if TYPE_CHECKING:  # It imports Keras.
@@ -35,11 +43,7 @@ register_url_convertor("keras_sbn_text", _AnyText())
 
 
 def create_app(
-    batcher: Batcher,
-    max_bytes: int,
-    max_rows: int,
-    changes: "Changes | None" = None,
-    token: str | None = None,
+    batcher: Batcher, changes: "Changes | None", access: Access, max_bytes: int, max_rows: int
 ) -> Starlette:
     model = batcher.model
     # One thread, so that the parsed lists of only one large body are in memory at a time.
@@ -50,7 +54,18 @@ def create_app(
             return function(*args)
         return await asyncio.wrap_future(body_thread.submit(function, *args))
 
+    async def predict(request: Request) -> Response:
+        body, query = await read_body(request, max_bytes), request.query_params.multi_items()
+        rows = await convert(len(body), read_prediction, body, query, model, max_rows)
+        outputs, lacking = await batcher.predict(rows)
+        media_type = choose_format(request, bodies.NPY if bodies.is_npy(body) else bodies.JSON)
+        size = sum(y.nbytes for y in outputs.values())
+        answer = await convert(size, bodies.encode, outputs, lacking, media_type)
+        headers = {"SBN-Fallback": str(len(lacking))} if lacking else None
+        return Response(answer, headers=headers, media_type=media_type)
+
     async def describe(request: Request) -> Response:
+        check_query(request.query_params)
         contexts = model.contexts
         description = {
             "inputs": {
@@ -61,46 +76,43 @@ def create_app(
             "context_names": contexts.names if contexts else [],
             "max_bytes": max_bytes,
             "max_rows": max_rows,
+            "max_head_bytes": MAX_HEAD_BYTES,
+            "max_contexts": changes.max_contexts if changes else None,
         }
-        return _json(description)
-
-    async def predict(request: Request) -> Response:
-        body = await _read_body(request, max_bytes)
-        query = request.query_params.multi_items()
-        rows = await convert(len(body), read_prediction, body, query, model, max_rows)
-        outputs = await batcher.predict(rows)
-        media_type = _choose_format(request, body)
-        size = sum(y.nbytes for y in outputs.values())
-        answer = await convert(size, bodies.encode, outputs, media_type)
-        return Response(answer, media_type=media_type)
+        return json_response(description)
 
     async def list_contexts(request: Request) -> Response:
+        check_query(request.query_params)
         entries = model.contexts.entries if model.contexts else []
-        return _json({"contexts": [{"name": entry.name, "rows": entry.rows} for entry in entries]})
+        return json_response({"contexts": [entry.describe() for entry in entries]})
 
     async def schema(request: Request) -> Response:
-        return _json(openapi(model, max_rows, changes is not None, token is not None))
+        check_query(request.query_params)
+        return json_response(openapi(model, max_rows, bool(changes), bool(access.token)))
 
-    routes = [
-        Route("/predict", predict, methods=["POST"]),
-        Route("/", describe),
-        Route("/contexts", list_contexts),
-        Route("/openapi.json", schema),
-    ]
-    if changes:
+    async def one_context(request: Request) -> Response:
+        access.authorize(request.headers)
+        name = request.path_params["name"]
+        if request.method in ("GET", "HEAD"):
+            return await profile(request, name)
+        if not changes:
+            cause = "Contexts can be changed only on a server started with --state."
+            raise Refusal(cause, 405, {"Allow": "GET, HEAD"})
+        if request.method == "DELETE":
+            check_query(request.query_params)
+            return json_response(await changes.remove(name))
+        body, query = await read_body(request, max_bytes), request.query_params.multi_items()
+        rows = await convert(len(body), read_change, body, query, model, max_rows)
+        return json_response(await changes.measure(name, *rows, afresh=request.method == "PUT"))
 
-        async def change(request: Request) -> Response:
-            _authorize(request, token)
-            name, is_put = request.path_params["name"], request.method == "PUT"
-            if request.method == "DELETE":
-                return _json(await changes.remove(name))
-            body = await _read_body(request, max_bytes)
-            query = request.query_params.multi_items()
-            rows = await convert(len(body), read_change, body, query, model, max_rows, is_put)
-            return _json(await changes.measure(name, *rows, afresh=is_put))
-
-        path = "/contexts/{name:keras_sbn_text}"
-        routes.append(Route(path, change, methods=["PUT", "PATCH", "DELETE"]))
+    async def profile(request: Request, name: str) -> Response:
+        check_query(request.query_params)
+        facts, vector = await asyncio.wrap_future(batcher.thread.submit(model.profile, name))
+        headers = {"Vary": "Accept", "Cache-Control": "no-store"}
+        if choose_format(request, bodies.JSON) == bodies.JSON:
+            return json_response(facts | {"profile": vector.tolist()}, headers=headers)
+        headers |= {f"SBN-{key}": str(x).lower() for key, x in facts.items() if key != "name"}
+        return Response(bodies.encode_npy(vector), headers=headers, media_type=bodies.NPY)
 
     @contextlib.asynccontextmanager
     async def lifespan(app: Starlette) -> AsyncIterator[None]:
@@ -108,49 +120,23 @@ def create_app(
         if changes:
             await asyncio.to_thread(changes.close)
 
-    handlers = {Refusal: _refuse, HTTPException: _refuse}
-    return Starlette(routes=routes, exception_handlers=handlers, lifespan=lifespan)
-
-
-def _json(value: Any, status: int = 200, headers: Any = None) -> Response:
-    return Response(json.dumps(value, separators=(",", ":")), status, headers, bodies.JSON)
+    methods = ["GET", "PUT", "PATCH", "DELETE"]
+    return Starlette(
+        routes=[
+            Route("/predict", predict, methods=["POST"]),
+            Route("/", describe),
+            Route("/contexts", list_contexts),
+            Route("/contexts/{name:keras_sbn_text}", one_context, methods=methods),
+            Route("/openapi.json", schema),
+        ],
+        middleware=[Middleware(CheckSite, access)],
+        exception_handlers={Refusal: _refuse, HTTPException: _refuse},
+        lifespan=lifespan,
+    )
 
 
 async def _refuse(request: Request, error: Any) -> Response:
-    if isinstance(error, Refusal):
-        return _json({"detail": str(error)}, error.status)
-    detail = error.detail
-    if error.status_code == 404 and request.method != "GET" and "/contexts/" in request.url.path:
-        detail += ": contexts can be changed only on a server started with --state."
-    return _json({"detail": detail}, error.status_code, error.headers)
-
-
-def _authorize(request: Request, token: str | None) -> None:
-    scheme, _, given = request.headers.get("authorization", "").partition(" ")
-    given = given.strip() if scheme.lower() == "bearer" else ""
-    if token and not secrets.compare_digest(given.encode(), token.encode()):
-        cause = "A change needs the header `Authorization: Bearer TOKEN`, with the server's token."
-        raise HTTPException(401, cause, {"WWW-Authenticate": "Bearer"})
-
-
-def _choose_format(request: Request, body: bytes) -> str:
-    """The first of the two formats that `Accept` names, or else the request's own."""
-    for item in request.headers.get("accept", "").split(","):
-        if (media_type := item.partition(";")[0].strip()) in (bodies.JSON, bodies.NPY):
-            return media_type
-    return bodies.NPY if bodies.is_npy(body) else bodies.JSON
-
-
-async def _read_body(request: Request, max_bytes: int) -> bytes:
-    too_large = f"The body must be at most {max_bytes} bytes (--max-bytes). Send fewer rows."
-    if int(request.headers.get("content-length", 0)) > max_bytes:
-        raise Refusal(too_large, 413)
-    body = bytearray()
-    try:
-        async for chunk in request.stream():  # A chunked body does not state its size.
-            body += chunk
-            if len(body) > max_bytes:
-                raise Refusal(too_large, 413)
-    except ClientDisconnect:
-        raise Refusal("The connection closed before the body ended.", 400) from None
-    return bytes(body)
+    if isinstance(error, HTTPException):  # Starlette's own, for a wrong path or method.
+        cause = f"{error.detail}. GET /openapi.json lists the routes."
+        error = Refusal(cause, error.status_code, error.headers)
+    return refusal_response(error)

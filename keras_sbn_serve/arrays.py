@@ -52,6 +52,15 @@ def read_array(field: str, value: Any, spec: Spec) -> np.ndarray:
     return array.reshape(shape)
 
 
+def check_ids(field: str, ids: np.ndarray, count: int) -> None:
+    """For ids that a client sends among the inputs, as when a model has two kinds of context."""
+    if not (valid := (ids >= -1) & (ids < count) & (ids % 1 == 0)).all():
+        raise Refusal(
+            f"`{field}` must hold ids from 0 to {count - 1}, or -1 for unknown. "
+            f"Received: {ids[~valid][0]} in row {valid.argmin()}"
+        )
+
+
 def check_memberships(field: str, memberships: np.ndarray) -> None:
     """Checked here, because a compiled or exported model cannot raise on a bad row."""
     sums = memberships.sum(1, dtype="float32")

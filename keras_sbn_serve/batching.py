@@ -5,12 +5,19 @@ import logging
 from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 from itertools import accumulate, pairwise
+from typing import NamedTuple
 
 import numpy as np
 
+from keras_sbn_serve.contexts import Name
 from keras_sbn_serve.models import Arrays, Model, count_rows
 from keras_sbn_serve.refusal import Refusal
 from keras_sbn_serve.requests import Rows
+
+
+class Answer(NamedTuple):
+    outputs: Arrays
+    lacking: list[Name]  # The names that were predicted as unknown.
 
 
 class Batcher:
@@ -21,10 +28,10 @@ class Batcher:
         # Keras models are not thread-safe. A request is one job here, and so is a change to a
         # context, which is why a prediction sees a context wholly before or wholly after it.
         self.thread = ThreadPoolExecutor(1, "predict")
-        self._waiting: deque[tuple[Rows, asyncio.Future[Arrays | Refusal]]] = deque()
+        self._waiting: deque[tuple[Rows, asyncio.Future[Answer | Refusal]]] = deque()
         self._task: asyncio.Task[None] | None = None
 
-    async def predict(self, rows: Rows) -> Arrays:
+    async def predict(self, rows: Rows) -> Answer:
         future = asyncio.get_running_loop().create_future()
         self._waiting.append((rows, future))
         if self._task is None or self._task.done():
@@ -42,7 +49,7 @@ class Batcher:
                 if not future.cancelled():
                     future.set_result(result)
 
-    def _take(self) -> list[tuple[Rows, asyncio.Future[Arrays | Refusal]]]:
+    def _take(self) -> list[tuple[Rows, asyncio.Future[Answer | Refusal]]]:
         """The oldest request, and those behind it whose rows have its shape and fit its batch."""
         taken = [self._waiting.popleft()]
         first = taken[0][0].inputs
@@ -55,7 +62,7 @@ class Batcher:
             taken.append(self._waiting.popleft())
         return taken
 
-    def _answer(self, requests: list[Rows]) -> list[Arrays | Refusal]:
+    def _answer(self, requests: list[Rows]) -> list[Answer | Refusal]:
         try:
             return [*self._run(requests)]
         except Exception as error:
@@ -67,13 +74,15 @@ class Batcher:
             logging.getLogger("uvicorn.error").exception("The model failed on a request")
             return [model_failure(error, requests[0].inputs)]
 
-    def _run(self, requests: list[Rows]) -> list[Arrays]:
+    def _run(self, requests: list[Rows]) -> list[Answer]:
         counts = [count_rows(rows.inputs) for rows in requests]
         inputs = {k: np.concatenate([rows.inputs[k] for rows in requests]) for k in requests[0][0]}
+        lacking: list[list[Name]] = [[] for _ in requests]
         if contexts := self.model.contexts:
-            spec = self.model.inputs[contexts.input]
-            pairs = zip(requests, counts, strict=True)
-            ids = [i for rows, count in pairs for i in contexts.ids(rows.context, count)]
+            spec, ids = self.model.inputs[contexts.input], []
+            for i, rows in enumerate(requests):
+                found, lacking[i] = contexts.ids(rows.context, counts[i], self.model.fallback)
+                ids += found
             inputs[contexts.input] = np.array(ids, spec.dtype).reshape(-1, *spec.shape)
         outputs = self.model.predict(inputs)
         for y in outputs.values():
@@ -83,7 +92,10 @@ class Batcher:
                     "Are that row's values in the range that the model was trained on?"
                 )
         spans = pairwise(accumulate(counts, initial=0))
-        return [{name: y[start:end] for name, y in outputs.items()} for start, end in spans]
+        return [
+            Answer({name: y[start:end] for name, y in outputs.items()}, names)
+            for (start, end), names in zip(spans, lacking, strict=True)
+        ]
 
 
 def model_failure(error: Exception, inputs: Arrays) -> Refusal:

@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from keras_sbn_serve.contexts import MAX_NAME_LENGTH
+from keras_sbn_serve.contexts import Name
+from keras_sbn_serve.limits import MAX_NAME_LENGTH
 from keras_sbn_serve.models import Arrays, Spec, count_rows
 from keras_sbn_serve.refusal import Refusal
 
@@ -70,11 +71,12 @@ def _check_lists(body: bytes, specs: list[Spec], max_rows: int) -> None:
         )
 
 
-def encode(outputs: Arrays, media_type: str) -> bytes:
+def encode(outputs: Arrays, lacking: list[Name], media_type: str) -> bytes:
     """The answer to a prediction. In .npy, several outputs are the fields of a structured array."""
     if media_type == JSON:
         lists = {name: y.tolist() for name, y in outputs.items()}
         answer = {"outputs": lists if len(lists) > 1 else lists.popitem()[1]}
+        answer |= {"fallback": lacking} if lacking else {}
         return json.dumps(answer, separators=(",", ":")).encode()
     # NumPy by itself cannot read bfloat16.
     outputs = {k: y if y.dtype.kind in "biuf" else y.astype("float32") for k, y in outputs.items()}
@@ -85,5 +87,9 @@ def encode(outputs: Arrays, media_type: str) -> bytes:
         array = np.empty(count_rows(outputs), fields)
         for name, y in outputs.items():
             array[name] = y
+    return encode_npy(array)
+
+
+def encode_npy(array: np.ndarray) -> bytes:
     np.save(stream := io.BytesIO(), array, allow_pickle=False)
     return stream.getvalue()

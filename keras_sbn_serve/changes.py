@@ -50,7 +50,8 @@ class Changes:
     async def measure(
         self, text: str, inputs: Arrays, labels: np.ndarray | None, afresh: bool
     ) -> Report:
-        method = partial(self._model.adapt, y=labels) if afresh else self._model.update
+        method = self._model.adapt if afresh else self._model.update
+        method = method if labels is None else partial(method, y=labels)
         return await asyncio.wrap_future(self._thread.submit(self._measure, text, inputs, method))
 
     async def remove(self, text: str) -> Report:

@@ -4,10 +4,10 @@ import unicodedata
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+from keras_sbn_serve.limits import MAX_NAME_LENGTH
 from keras_sbn_serve.refusal import Refusal, show
 
 UNKNOWN = -1
-MAX_NAME_LENGTH = 200
 Name = str | int
 
 
@@ -15,6 +15,10 @@ class Context(NamedTuple):
     id: int
     name: Name | None = None
     rows: int | None = None  # Those that it was measured on, where the file says.
+    stale: bool = False  # Whether the model has been trained since.
+
+    def describe(self) -> dict[str, Name | bool | None]:
+        return {"name": self.name, "rows": self.rows, "stale": self.stale}
 
 
 class Contexts:
@@ -42,26 +46,41 @@ class Contexts:
                 "tell apart. Remove one of them."
             )
 
-    def ids(self, context: Any, rows: int) -> list[int]:
-        """Checked here, because a compiled or exported model cannot raise on a bad id."""
-        if not isinstance(context, list):
-            return [self._id(context)] * rows
-        if len(context) != rows:
+    def ids(self, context: Any, rows: int, fallback: bool) -> tuple[list[int], list[Name]]:
+        """Each row's id, and the names that `fallback` has taken for unknown.
+
+        Checked here, because a compiled or exported model cannot raise on a bad id.
+        """
+        is_list = isinstance(context, list)
+        if is_list and len(context) != rows:
             raise Refusal(
                 f"A `context` list must have one entry per row, {rows}. Received: {len(context)}"
             )
-        return [self._id(item, f" in row {row}") for row, item in enumerate(context)]
+        ids, lacking = [], []
+        for row, item in enumerate(context if is_list else [context]):
+            item = int(item) if type(item) is float and item.is_integer() else item
+            found = self._id(item)
+            if found is None and fallback and self._is_name(item):
+                found = self.unknown
+                lacking.append(item)
+            if found is None:
+                where = f" in row {row}" if is_list else ""
+                raise Refusal(
+                    f"`context` must be {self._rule(item)}. Received: {show(item)}{where}"
+                )
+            ids.append(found)
+        return ids if is_list else ids * rows, list(dict.fromkeys(lacking))
 
-    def _id(self, item: Any, where: str = "") -> int:
-        is_whole = type(item) in (int, float) and item % 1 == 0
-        if isinstance(item, str) or (is_whole and self.by_name_only):
-            if entry := self.by_text.get(str(int(item)) if is_whole else item):
+    def _is_name(self, item: Any) -> bool:
+        return type(item) is str or (type(item) is int and self.by_name_only)
+
+    def _id(self, item: Any) -> int | None:
+        if self._is_name(item):
+            if entry := self.by_text.get(str(item)):
                 return entry.id
-        elif is_whole and 0 <= item < len(self.entries):
-            return int(item)
-        if item is None or item == UNKNOWN:
-            return self.unknown
-        raise Refusal(f"`context` must be {self._rule(item)}. Received: {show(item)}{where}")
+        elif type(item) is int and 0 <= item < len(self.entries):
+            return item
+        return self.unknown if item in (None, UNKNOWN, str(UNKNOWN)) else None
 
     def _rule(self, item: Any) -> str:
         names = f"one of the names {self.names}"

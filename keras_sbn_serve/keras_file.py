@@ -1,5 +1,8 @@
 """A .keras file, run on the backend that KERAS_BACKEND names."""
 
+import importlib
+import sys
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -23,6 +26,25 @@ from keras_sbn_serve.contexts import Context, Contexts
 from keras_sbn_serve.models import Arrays, Model, Spec, batch_sizes
 
 
+def import_custom_objects(modules: Sequence[str]) -> None:
+    """Imports these modules, from the working folder too, and shows Keras their layers."""
+    if modules:
+        sys.path.insert(0, "")
+    for name in modules:
+        try:
+            module = importlib.import_module(name)
+        except ImportError as error:
+            raise ImportError(
+                "--import takes the name of a module that is installed or in the working folder, "
+                f"without '.py'. Importing {name!r} failed: {error}"
+            ) from error
+        # A class that is not registered is found by its bare name.
+        for kind in vars(module).values():
+            is_saveable = isinstance(kind, type) and hasattr(kind, "from_config")
+            if is_saveable and not kind.__module__.startswith("keras."):
+                keras.saving.get_custom_objects()[keras.saving.get_registered_name(kind)] = kind
+
+
 class KerasModel(Model):
     """Its `owner` is the file's `ContextModel`, or None for any other model."""
 
@@ -30,16 +52,12 @@ class KerasModel(Model):
         loaded = keras.saving.load_model(path, compile=False)
         self.owner: Any = loaded if isinstance(loaded, keras_sbn.ContextModel) else None
         network = loaded if self.owner is None else loaded.network
-        if isinstance(network, WithContext):  # What `convert` makes of a subclassed model.
-            self._structure = inline(network).inputs
-        elif not getattr(network, "inputs", None):
+        self._structure = _input_structure(network)
+        if stateful := [x.name for x in sublayers(network) if getattr(x, "stateful", False)]:
             raise ValueError(
-                "it must be a ContextModel, or a Functional or built Sequential model, with "
-                "known inputs."
+                f"its layer '{stateful[0]}' is stateful, so each answer would depend on other "
+                "clients' rows. Serve a copy with `stateful=False`."
             )
-        else:
-            is_sequential = isinstance(network, keras.Sequential)
-            self._structure = network.inputs[0] if is_sequential else network.input
         tensors = {}
         for place, (keys, x) in enumerate(tree.flatten_with_path(self._structure)):
             name = f"input_{place}" if isinstance(network, WithContext) else x.name
@@ -77,16 +95,17 @@ class KerasModel(Model):
             return
         graph = inline(network)
         flat = dict(zip(tensors, tree.flatten(graph.inputs), strict=True))
-        ids = [
-            name for name, x in flat.items() if may_hold_ids(x) and find_readers(graph, x).layers
-        ]
+        for name, x in flat.items():
+            if may_hold_ids(x) and (readers := find_readers(graph, x).layers):
+                self.id_counts[name] = min(layer.num_contexts for layer in readers)
         # What a custom layer does with a vector cannot be seen, so only direct readers count.
         holders = {x for x in [network, *sublayers(network)] if context_layers(x)}
         direct = replace(graph, steps=[s for s in graph.steps if s.operation not in holders])
         vectors = {name: x for name, x in flat.items() if x.ndim == 2 and not may_hold_ids(x)}
         self.memberships = [name for name, x in vectors.items() if find_readers(direct, x).layers]
-        if len(ids) == 1:
-            self.contexts = Contexts(ids[0], [Context(i) for i in range(len(self.rows_seen))])
+        if len(self.id_counts) == 1:
+            (name,) = self.id_counts
+            self.contexts = Contexts(name, [Context(i) for i in range(len(self.rows_seen))])
 
     def read_contexts(self) -> None:
         """Takes the names and their ids from `owner`, as they are now."""
@@ -98,3 +117,18 @@ class KerasModel(Model):
     def pack_data(self, inputs: Arrays) -> Any:
         """The inputs other than the ids, in the form that `owner.adapt` takes."""
         return tree.pack_sequence_as(self._data_structure, [inputs[k] for k in self.data_inputs])
+
+
+def _input_structure(model: keras.Model) -> Any:
+    """The symbolic inputs, nested as `model` takes them."""
+    if isinstance(model, keras_sbn.AdaMatch):  # It takes the target domain's rows, without ids.
+        inputs = model.classifier.inputs
+        return next((x for x in inputs if not may_hold_ids(x)), inputs[0])
+    if isinstance(model, WithContext):  # What `convert` makes of a subclassed model.
+        return inline(model).inputs
+    if not getattr(model, "inputs", None):
+        raise ValueError(
+            "it must be a ContextModel, an AdaMatch, or a Functional or built Sequential model, "
+            "with known inputs."
+        )
+    return model.inputs[0] if isinstance(model, keras.Sequential) else model.input

@@ -10,11 +10,16 @@ from keras_sbn_serve.contexts import Context, Contexts
 from keras_sbn_serve.refusal import Refusal
 
 Arrays = dict[str, np.ndarray]
+_TRIAL_SIZE = 64  # For an axis of any size.
 
 
 class Spec(NamedTuple):
     shape: tuple[Any, ...]  # Of one row: integers, or None for a free size.
     dtype: np.dtype
+
+    @property
+    def is_scalar(self) -> bool:
+        return self.shape in ((), (1,))
 
     @property
     def full_shape(self) -> str:
@@ -29,6 +34,9 @@ class Model:
     contexts: Contexts | None = None
     rows_seen: list[int] = field(default_factory=list)  # By id, from a .keras file's layers.
     memberships: list[str] = field(default_factory=list)  # The inputs that take soft ones.
+    id_counts: dict[str, int] = field(default_factory=dict)  # By input that SBN layers read.
+    has_profiles: bool = False
+    fallback: bool = False  # Whether a name that `contexts` lacks is predicted as unknown.
 
     @property
     def data_inputs(self) -> dict[str, Spec]:
@@ -43,8 +51,15 @@ class Model:
             index = np.minimum(np.arange(start, start + size), rows - 1)
             parts.append(self.run({name: x[index] for name, x in inputs.items()}))
             if odd := [y.shape for y in parts[-1].values() if y.shape[:1] != (size,)]:
-                raise Refusal(f"An output must have one entry per row, {size}. It has {odd[0]}.")
+                raise Refusal(
+                    "The model must give one entry per row, so that requests can share a batch. "
+                    f"For {size} rows, it gave an output of shape {odd[0]}."
+                )
         return {name: np.concatenate([part[name] for part in parts])[:rows] for name in parts[0]}
+
+    def profile(self, text: str) -> tuple[dict[str, Any], np.ndarray]:
+        """What a client is told about a context, and its profile for a device."""
+        raise Refusal("Only a .keras file that holds a `ContextModel` has profiles.", 404)
 
 
 def count_rows(arrays: Arrays) -> int:
@@ -70,7 +85,7 @@ def find_contexts(
     flags = {"--contexts": len(names), "--num-contexts": stated}
     counts = {source: n for source, n in {**flags, "the model": len(model.rows_seen)}.items() if n}
     several = len(model.inputs) > 1
-    scalars = [k for k, spec in model.inputs.items() if several and spec.shape in ((), (1,))]
+    scalars = [k for k, spec in model.inputs.items() if several and spec.is_scalar]
     if chosen is None:
         if model.contexts:
             chosen = model.contexts.input
@@ -120,28 +135,36 @@ def _check_flags_agree(
 
 def warm_up(model: Model) -> None:
     """Compiles before a request has to wait for it, and tries a number of contexts from a flag."""
-    if any(None in spec.shape for spec in model.inputs.values()):
-        return  # No size is known to be valid.
     contexts = model.contexts
+    if not any(None in spec.shape for spec in model.inputs.values()):
+        for rows in model.batch_sizes:
+            _try(model, rows, {})
+    if not contexts or contexts.by_name_only or model.rows_seen:
+        return
+    count = len(contexts.entries)
+    first, last, *bad = (_try(model, 4, {contexts.input: k}) for k in (0, count - 1, -2, 2**30))
+    # A bad id gives NaN, which a later ReLU or pooling may turn into one fixed answer.
+    is_hidden = all(last == answer != first for answer in bad)
+    if first is not None and (last is None or is_hidden):
+        raise ValueError(
+            f"The flags give {count} contexts, but the model has fewer: it answers the id "
+            f"{count - 1} as it does a bad one."
+        )
 
-    def zeros(rows: int) -> Arrays:
-        inputs = {k: np.zeros((rows, *spec.shape), spec.dtype) for k, spec in model.inputs.items()}
-        for name in model.memberships:
-            inputs[name][:, 0] = 1
-        return inputs
 
-    def finite(inputs: Arrays) -> bool:
-        try:
-            return all(np.isfinite(y).all() for y in model.predict(inputs).values())
-        except Exception:  # Zeros need not be valid inputs.
-            return False
-
-    works = all([finite(zeros(rows)) for rows in model.batch_sizes])
-    if works and contexts and not contexts.by_name_only and not model.rows_seen:
-        inputs, size = zeros(1), len(contexts.entries)
-        inputs[contexts.input][:] = size - 1
-        if not finite(inputs):
-            raise ValueError(
-                f"The flags give {size} contexts, but the model has fewer: it has no "
-                f"finite output for id {size - 1}."
-            )
+def _try(model: Model, rows: int, ids: dict[str, int]) -> list[Any] | None:
+    """The outputs for made-up rows, or None if the model gives no finite ones."""
+    inputs = {}
+    for name, spec in model.inputs.items():
+        shape = (rows, *(n or _TRIAL_SIZE for n in spec.shape))
+        # One value per row may be an id, and so stays whole. So do integers, by the cast.
+        x = np.zeros(shape) if spec.is_scalar else np.random.default_rng(0).random(shape)
+        x = x / x.sum(1, keepdims=True) if name in model.memberships else x
+        inputs[name] = (np.full(shape, ids[name]) if name in ids else x).astype(spec.dtype)
+    try:
+        outputs = model.predict(inputs).values()
+    except Refusal as refusal:
+        raise ValueError(str(refusal)) from None
+    except Exception:  # Made-up rows need not be valid, and each runtime has errors of its own.
+        return None
+    return [y.tolist() for y in outputs] if all(np.isfinite(y).all() for y in outputs) else None

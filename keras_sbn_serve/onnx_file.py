@@ -31,7 +31,10 @@ def load_onnx(path: Path, batch_size: int, context_input: str | None) -> Model:
         shape = tuple(n if isinstance(n, int) else None for n in x.shape[1:])
         specs[x.name] = Spec(shape, np.dtype({"float": "f", "string": "U"}.get(kind, kind)))
     model = Model(specs, run, batch_sizes(session.get_inputs()[0].shape[0], batch_size))
-    if metadata := session.get_modelmeta().custom_metadata_map.get(METADATA_KEY):
+    properties = session.get_modelmeta().custom_metadata_map
+    if "keras_sbn.profile" in properties:
+        raise ValueError("it takes a profile, and is for a device. Serve the .keras file instead.")
+    if metadata := properties.get(METADATA_KEY):
         model.contexts = _read_contexts(metadata, specs)
     elif _takes_memberships(specs, name := context_input or "context"):
         model.memberships = [name]
@@ -40,7 +43,7 @@ def load_onnx(path: Path, batch_size: int, context_input: str | None) -> Model:
 
 def _takes_memberships(specs: dict[str, Spec], name: str) -> bool:
     """The file does not say what reads an input, so memberships go by name, as ids do."""
-    scalars = [key for key, spec in specs.items() if spec.shape in ((), (1,))]
+    scalars = [key for key, spec in specs.items() if spec.is_scalar]
     if len(specs) == 1 or name not in specs or name in scalars:
         return False
     is_vector = len(specs[name].shape) == 1 and specs[name].dtype.kind == "f"
@@ -56,8 +59,9 @@ def _read_contexts(metadata: str, specs: dict[str, Spec]) -> Contexts:
         )
     if found["input"] not in specs:
         raise ValueError(f"its contexts belong to the input {found['input']!r}, which it lacks.")
+    stale = set(found.get("stale", []))
     entries = (
-        Context(i, name, int(rows))
+        Context(i, name, int(rows), name in stale)
         for i, (name, rows) in enumerate(zip(found["names"], found["rows"], strict=True))
         if name is not None
     )

@@ -1,15 +1,18 @@
 """The error that a client is told about."""
 
 import json
+from collections.abc import Mapping
 from typing import Any
 
 
 class Refusal(Exception):
-    """A request that cannot be answered: the cause, and the HTTP status."""
+    """A request that cannot be answered: the cause, and the answer's HTTP status and headers."""
 
-    def __init__(self, cause: str, status: int = 422) -> None:
+    def __init__(
+        self, cause: str, status: int = 422, headers: Mapping[str, str] | None = None
+    ) -> None:
         super().__init__(cause)
-        self.status = status
+        self.status, self.headers = status, headers
 
 
 def show(value: Any) -> str:

@@ -1,11 +1,12 @@
 """Turns a request into the model's inputs, or says what is wrong with it."""
 
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from keras_sbn_serve import bodies
-from keras_sbn_serve.arrays import check_memberships, read_array
+from keras_sbn_serve.arrays import check_ids, check_memberships, read_array
 from keras_sbn_serve.models import Arrays, Model, Spec, count_rows
 from keras_sbn_serve.refusal import Refusal, show
 
@@ -27,7 +28,8 @@ def read_prediction(body: bytes, query: Query, model: Model, max_rows: int) -> R
         each = [(text if are_names else _number(text)) if text else None for text in texts]
         context = each if len(each) > 1 else each[0]
     if contexts:
-        ids, dtype = contexts.ids(context, count_rows(inputs)), model.inputs[contexts.input].dtype
+        ids, _ = contexts.ids(context, count_rows(inputs), model.fallback)
+        dtype = model.inputs[contexts.input].dtype
         if dtype != np.int32:
             read_array("context", ids, Spec((), dtype))
     elif context is not None:
@@ -36,16 +38,14 @@ def read_prediction(body: bytes, query: Query, model: Model, max_rows: int) -> R
 
 
 def read_change(
-    body: bytes, query: Query, model: Model, max_rows: int, takes_labels: bool
+    body: bytes, query: Query, model: Model, max_rows: int
 ) -> tuple[Arrays, np.ndarray | None]:
     """The rows to adapt on, and their labels."""
     inputs, labels, texts = _read(body, query, "labels", model, max_rows)
     labels = [_number(text) for text in texts] or labels
     if labels is None:
         return inputs, None
-    if not takes_labels:
-        raise Refusal("PATCH takes no `labels`. Leave them out, or measure afresh with PUT.")
-    # Class numbers, or one-hot rows: the model says what it makes of them.
+    # Class numbers with -1 for none, or one-hot rows: the model says what it makes of them.
     is_table = isinstance(labels, list) and labels and isinstance(labels[0], list)
     labels = read_array("labels", labels, Spec((None,) if is_table else (), np.dtype("float64")))
     if len(labels) != (rows := count_rows(inputs)):
@@ -53,14 +53,19 @@ def read_change(
     return inputs, labels
 
 
+def check_query(keys: Iterable[str], option: str | None = None) -> None:
+    """A misspelt key would otherwise pass as one left out."""
+    if stray := [key for key in keys if key != option]:
+        rule = f"The query may hold only `{option}`" if option else "This route takes no query"
+        raise Refusal(f"{rule}. Received: {show(stray[0])}")
+
+
 def _read(
     body: bytes, query: Query, option: str, model: Model, max_rows: int
 ) -> tuple[Arrays, Any, list[str]]:
     """The inputs, the one other field that the route takes, and that field's values in the URL."""
     specs = model.data_inputs
-    # A misspelt field would otherwise pass as one left out.
-    if stray := [key for key, _ in query if key != option]:
-        raise Refusal(f"The query may hold only `{option}`. Received: {show(stray[0])}")
+    check_query(dict(query), option)
     if bodies.is_npy(body):
         request = {"inputs": bodies.decode_npy(body)}
     else:
@@ -80,6 +85,8 @@ def _read(
         raise Refusal(f"Send at most {max_rows} rows (--max-rows). Received: {rows}", 413)
     for name in model.memberships:
         check_memberships(f"inputs.{name}", inputs[name])
+    for name in model.id_counts.keys() & inputs.keys():
+        check_ids(f"inputs.{name}", inputs[name], model.id_counts[name])
     return inputs, request.get(option), texts
 
 

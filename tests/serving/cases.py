@@ -1,10 +1,12 @@
 """Small models and bodies."""
 
 import io
+import json
 from urllib.parse import quote
 
 import keras
 import numpy as np
+import pytest
 
 from keras_sbn import ContextModel, SupervisedBatchNormalization
 
@@ -39,6 +41,17 @@ def context_model(names, inputs=None):
     x = keras.tree.map_structure(lambda _: rows(0, 8 * len(names)), inputs)
     model.set_reference(x, np.arange(8 * len(names)) % 2, names * 8)
     return model
+
+
+def save_onnx(path, graph, **metadata):
+    onnx = pytest.importorskip("onnx")
+    pytest.importorskip("onnxruntime")
+    model = onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["" : 17]> {graph}')
+    onnx.helper.set_model_props(
+        model, {f"keras_sbn.{k}": json.dumps(x) for k, x in metadata.items()}
+    )
+    onnx.save(model, path)
+    return path
 
 
 def send(client, method, name, x=None, **fields):

@@ -1,12 +1,11 @@
 import contextlib
-import gc
-import json
+import functools
 
 import keras
 import pytest
 
-import keras_sbn_serve
-from tests.serving.cases import context_model
+from tests.serving.cases import context_model, save_onnx
+from tests.serving.servers import in_process
 
 
 @pytest.fixture(scope="session")
@@ -26,20 +25,13 @@ def state(tmp_path):
 @pytest.fixture
 def start(monkeypatch, tmp_path):
     """Runs `keras-sbn serve` in this process, without a port, in place of the last one started."""
-    uvicorn = pytest.importorskip("uvicorn")
-    pytest.importorskip("httpx")
-    client_class = pytest.importorskip("starlette.testclient").TestClient
-    monkeypatch.setattr(gc, "freeze", lambda: None)
     monkeypatch.delenv("KERAS_SBN_TOKEN", raising=False)
 
     def start(model, *flags):
         running.close()
-        path, apps = model, []
-        if isinstance(model, keras.Model):
+        if isinstance(path := model, keras.Model):
             model.save(path := tmp_path / "model.keras")
-        monkeypatch.setattr(uvicorn, "run", lambda app, **options: apps.append(app))
-        keras_sbn_serve.main(["serve", str(path), "--batch-size", "1", *map(str, flags)])
-        return running.enter_context(client_class(apps[0]))
+        return running.enter_context(in_process(path, *flags))
 
     with contextlib.ExitStack() as running:
         yield start
@@ -59,17 +51,7 @@ def refusal(start, capsys):
 
 @pytest.fixture
 def write_onnx(tmp_path):
-    onnx = pytest.importorskip("onnx")
-    pytest.importorskip("onnxruntime")
-
-    def write_onnx(graph, contexts=None):
-        model = onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["" : 17]> {graph}')
-        if contexts:
-            onnx.helper.set_model_props(model, {"keras_sbn.contexts": json.dumps(contexts)})
-        onnx.save(model, tmp_path / "model.onnx")
-        return tmp_path / "model.onnx"
-
-    return write_onnx
+    return functools.partial(save_onnx, tmp_path / "model.onnx")
 
 
 @pytest.fixture
@@ -81,6 +63,5 @@ def named_onnx(write_onnx):
         y = Add(x, shift)
     }"""
     names, rows = [2, 0, None, "Zoë", None], [5, 6, 18, 7, 0]
-    return write_onnx(
-        graph, {"format": 1, "input": "who", "names": names, "rows": rows, "pooled": 2}
-    )
+    contexts = {"format": 1, "input": "who", "names": names, "rows": rows, "pooled": 2}
+    return write_onnx(graph, contexts=contexts | {"stale": ["Zoë"]})

@@ -1,5 +1,6 @@
-"""A server process on loopback, started outside the checkout."""
+"""Servers: in this process, or as a process on loopback that starts outside the checkout."""
 
+import gc
 import os
 import re
 import subprocess
@@ -9,6 +10,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
+
+import keras_sbn_serve
 
 ROOT = Path(__file__).parents[2]
 
@@ -24,6 +27,21 @@ def environment(arguments, *paths, **variables):
         paths = (*paths, ROOT, *filter(None, [os.environ.get("PYTHONPATH")]))
     inherited = {key: value for key, value in os.environ.items() if key != "KERAS_SBN_TOKEN"}
     return {**inherited, "PYTHONPATH": os.pathsep.join(map(str, paths)), **variables}
+
+
+@contextmanager
+def in_process(path, *flags):
+    """Yields a client of `keras-sbn serve`, which opens no port and spares the imports."""
+    uvicorn = pytest.importorskip("uvicorn")
+    pytest.importorskip("httpx")
+    client_class = pytest.importorskip("starlette.testclient").TestClient
+    apps = []
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(gc, "freeze", lambda: None)
+        patch.setattr(uvicorn, "run", lambda app, **options: apps.append(app))
+        keras_sbn_serve.main(["serve", str(path), "--batch-size", "1", *map(str, flags)])
+    with client_class(apps[0], base_url="http://localhost") as client:
+        yield client
 
 
 @contextmanager

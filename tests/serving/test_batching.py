@@ -40,7 +40,9 @@ def together(*requests):
         return await asyncio.gather(*asked, return_exceptions=True)
 
     answers = asyncio.run(ask_all())
-    return [a["y"].tolist() if isinstance(a, dict) else str(a) for a in answers], batches
+    return [
+        str(a) if isinstance(a, Exception) else a.outputs["y"].tolist() for a in answers
+    ], batches
 
 
 def test_rows_of_different_contexts_share_a_batch():

@@ -32,12 +32,22 @@ def test_npy_of_any_layout_gives_the_answers_of_predict(start):
 
 def test_accept_chooses_the_format_of_the_answer(start):
     client = start(plain_model())
-    expected = post(client, X, context=1)
-    headers = {"accept": "text/html, application/json;q=0.9"}
-    assert client.post("/predict?context=1", content=npy(X), headers=headers).json() == expected
-    body, headers = {"inputs": X.tolist(), "context": 1}, {"accept": "application/x-npy"}
-    y = from_npy(client.post("/predict", json=body, headers=headers))
-    assert y.tolist() == expected["outputs"]
+    expected = post(client, X)
+    as_json, as_npy = json.dumps({"inputs": X.tolist()}), npy(X)
+    for accept, body, is_npy in [
+        ("text/html, application/json;q=0.9", as_npy, False),
+        ("Application/X-NPY", as_json, True),
+        ("application/json;q=0, */*", as_json, True),
+        ("application/json; Q=0.2, application/x-npy;q=0.3", as_json, True),
+        ("application/x-npy;q=0.5, application/*", as_npy, False),
+        ("application/x-npy, */*", as_json, True),
+        ("application/json, application/x-npy", as_npy, True),
+        ("*/*", as_npy, True),
+        ("text/html", as_json, False),
+    ]:
+        response = client.post("/predict", content=body, headers={"accept": accept})
+        answer = {"outputs": from_npy(response).tolist()} if is_npy else response.json()
+        assert answer == expected, accept
 
 
 class Trap:

@@ -179,12 +179,12 @@ def test_a_refused_change_leaves_everything_as_it_was(start, model_file, state):
         ("PUT", "carl", X, {"labels": ["a"] * 6}, 422, "`labels` must hold numbers"),
         ("PUT", "carl", X, {"labels": [7] * 6}, 422, "`labels` must"),
         ("PUT", "carl", X, {"labels": [0.5] * 6}, 422, "0.5"),
-        ("PATCH", "carl", X, {"labels": [0] * 6}, 422, "PATCH takes no `labels`"),
     ]:
         response = send(client, method, name, x, **fields)
         assert (response.status_code, cause in response.json()["detail"]) == (status, True), cause
     misspelt = client.put("/contexts/carl?label=1", json={"inputs": X[:1].tolist()})
     assert "only `labels`" in misspelt.json()["detail"]
+    assert "takes no query" in client.delete("/contexts/carl?dry_run=1").json()["detail"]
     assert "UTF-8" in client.put("/contexts/%E9", content=npy(X)).json()["detail"]
     assert (predictions(client), {path: path.read_bytes() for path in state.iterdir()}) == before
     assert send(client, "PUT", "ann", rows(2)).status_code == 200
@@ -196,7 +196,7 @@ def test_changes_need_the_token_and_predictions_do_not(start, model_file, state,
     client = start(model_file, "--state", state)
     before = predictions(client)
     for header in (b"", b"Bearer", b"Bearer s3cre", b"Basic s3cret", b"s3cret", b"Bearer \xe9"):
-        for method in ("PUT", "PATCH", "DELETE"):
+        for method in ("GET", "HEAD", "PUT", "PATCH", "DELETE"):
             headers = {"authorization": header} if header else {}
             response = client.request(method, "/contexts/ann", content=npy(X), headers=headers)
             assert (response.status_code, response.headers["www-authenticate"]) == (401, "Bearer")
@@ -209,10 +209,33 @@ def test_only_loopback_goes_without_a_token(start, refusal, model_file, state, m
     # `start` opens no port, whatever the host.
     for host in ("0.0.0.0", "::", "", "localhost.example"):
         assert "KERAS_SBN_TOKEN" in refusal(model_file, "--state", state, "--host", host)
-    start(model_file, "--host", "0.0.0.0")
+    assert start(model_file, "--host", "0.0.0.0").get("/contexts/ann").status_code == 403
     for host in ("localhost", "::1"):
         start(model_file, "--state", state, "--host", host)
     monkeypatch.setenv("KERAS_SBN_TOKEN", " ")
     assert "KERAS_SBN_TOKEN" in refusal(model_file, "--state", state, "--host", "0.0.0.0")
     monkeypatch.setenv("KERAS_SBN_TOKEN", "s3cret")
     start(model_file, "--state", state, "--host", "0.0.0.0")
+
+
+@pytest.mark.one_backend
+def test_without_a_token_another_site_is_refused(start, model_file, state, monkeypatch):
+    def statuses(client, **headers):
+        asked = [("GET", "/"), ("GET", "/contexts"), ("POST", "/predict")]
+        return {client.request(*x, content=npy(X), headers=headers).status_code for x in asked}
+
+    client = start(model_file, "--state", state)
+    for host in ("localhost:8000", "LOCALHOST", "127.0.0.1:1", "[::1]:8000"):
+        assert statuses(client, host=host, origin="http://localhost:3000") == {200}
+    for name in ("other.invalid", "localhost.invalid:8000", "127.0.0.1.invalid", "[::1"):
+        assert statuses(client, host=name) == statuses(client, origin=f"http://{name}") == {403}
+    assert statuses(client, origin="null") == {403}
+    assert client.delete("/contexts/ann", headers={"host": "other.invalid"}).status_code == 403
+    assert "ann" in predictions(client)
+
+    # A server that is open to other machines cannot know its own names.
+    client = start(model_file, "--host", "0.0.0.0")
+    assert statuses(client, host="own.invalid", origin="https://own.invalid") == {200}
+    assert statuses(client, host="own.invalid", origin="https://other.invalid") == {403}
+    monkeypatch.setenv("KERAS_SBN_TOKEN", "s3cret")
+    assert statuses(start(model_file), host="proxy.invalid", origin="https://app.invalid") == {200}

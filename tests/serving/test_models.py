@@ -1,12 +1,16 @@
 """The kinds of model that the command takes, and its flags. In process, which spares imports."""
 
+import runpy
+import sys
+from unittest import mock
+
 import keras
 import numpy as np
 import pytest
 from keras import layers
 
 import keras_sbn_serve
-from keras_sbn import KMeansAssignment, fold
+from keras_sbn import AdaMatch, KMeansAssignment, fold
 from keras_sbn.layers.sbn.context import MEMBERSHIP_TOLERANCE
 from keras_sbn_serve import arrays, cli
 from tests.serving.cases import EXPORTERS, X, from_npy, npy, plain_model, post, trained
@@ -75,6 +79,7 @@ def test_a_free_size_that_the_model_cannot_take_is_refused(start):
     assert post(client, [[1, 2, 3, 4]]) == {"outputs": [[[1, 2], [3, 4]]]}
 
 
+@pytest.mark.one_backend
 def test_requests_meet_only_the_batch_sizes_compiled_at_the_start(start, monkeypatch):
     model, sizes = keras.Sequential([keras.Input((1,)), layers.Identity()]), []
     monkeypatch.setattr(keras.saving, "load_model", lambda *args, **kwargs: model)
@@ -87,12 +92,14 @@ def test_requests_meet_only_the_batch_sizes_compiled_at_the_start(start, monkeyp
     assert set(sizes) == {1, 2, 4, 8, 12}
 
 
+@pytest.mark.one_backend
 def test_an_onnx_file_with_a_fixed_batch_size_takes_any_number_of_rows(start, onnx_file):
     client, ids = start(onnx_file, "--num-contexts", "2"), [0, 1, 1, 0, 0, 1]
     np.testing.assert_allclose(post(client, X, context=ids)["outputs"], X + np.c_[ids], rtol=1e-6)
     assert "from 0 to 1" in post(client, X, context=2)["detail"]
 
 
+@pytest.mark.one_backend
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
@@ -113,6 +120,7 @@ def test_bad_flags_end_with_a_message(start, onnx_file, capsys, flags, message):
     assert message in capsys.readouterr().err
 
 
+@pytest.mark.one_backend
 def test_bad_files_end_with_a_message(start, capsys, tmp_path):
     (tmp_path / "broken.keras").write_text("not a model")
     x, context = keras.Input((2,)), keras.Input((), name="context")
@@ -126,6 +134,7 @@ def test_bad_files_end_with_a_message(start, capsys, tmp_path):
         assert message in capsys.readouterr().err
 
 
+@pytest.mark.one_backend
 def test_the_input_that_the_layers_read_takes_the_ids_whatever_its_name(start):
     model = plain_model(name="site")
     expected = model.predict([X, np.full(len(X), 2)], verbose=0)
@@ -177,10 +186,111 @@ def test_a_name_from_the_file_is_never_taken_for_an_id(start, named_onnx):
     for id in (1, 3, 4, "02", False):
         assert "one of the names [2, 0, 'Zoë']" in post(client, X, context=id)["detail"]
     assert client.get("/").json()["context_names"] == [2, 0, "Zoë"]
-    assert client.get("/contexts").json() == {
-        "contexts": [{"name": 2, "rows": 5}, {"name": 0, "rows": 6}, {"name": "Zoë", "rows": 7}]
-    }
-    assert "started with --state" in client.delete("/contexts/2").json()["detail"]
+    listed = [tuple(entry.values()) for entry in client.get("/contexts").json()["contexts"]]
+    assert listed == [(2, 5, False), (0, 6, False), ("Zoë", 7, True)]
+    refused = client.delete("/contexts/2")
+    assert (refused.status_code, refused.headers["allow"]) == (405, "GET, HEAD")
+    assert "started with --state" in refused.json()["detail"]
+    assert "Only a .keras file" in client.get("/contexts/2").json()["detail"]
+
+
+@pytest.mark.one_backend
+def test_fallback_predicts_a_missing_name_as_unknown_and_says_so(start, named_onnx):
+    client = start(named_onnx, "--fallback")
+    answer = post(client, np.zeros((5, 2)), context=["Zoë", "new", 1, None, "new"])
+    assert [row[0] for row in answer["outputs"]] == [30, 20, 20, 20, 20]
+    assert answer["fallback"] == ["new", 1]
+    assert post(client, [[0, 0]], context=2) == {"outputs": [[0, 0]]}
+    assert "must be one of the names" in post(client, X, context=0.5)["detail"]
+    for name, output, header in [("new", 20, "1"), ("0", 10, None), ("-1", 20, None)]:
+        response = client.post(f"/predict?context={name}", content=npy([[0, 0]]))
+        assert (from_npy(response)[0, 0], response.headers.get("sbn-fallback")) == (output, header)
+
+
+@pytest.mark.one_backend
+def test_fallback_covers_no_bad_id(start, refusal, onnx_file):
+    client = start(onnx_file, "--contexts", "a", "b", "--fallback")
+    assert "from 0 to 1" in post(client, X, context=2)["detail"]
+    assert "--fallback is for names" in refusal(onnx_file, "--num-contexts", 2, "--fallback")
+
+
+@pytest.mark.one_backend
+def test_too_many_contexts_are_caught_where_a_later_layer_hides_the_nan(start, refusal, write_onnx):
+    path = write_onnx("""hide (float[N, M] x, int64[N, 1] context) => (float[N, M] y) {
+        table = Constant <value = float[4] {1, 2, nan, nan}> ()
+        low = Constant <value = int64 {-2}> ()
+        high = Constant <value = int64 {2}> ()
+        zero = Constant <value = float {0}> ()
+        ids = Clip(context, low, high)
+        shift = Gather(table, ids)
+        sum = Add(x, shift)
+        is_nan = IsNaN(sum)
+        y = Where(is_nan, zero, sum)
+    }""")
+    assert "the model has fewer" in refusal(path, "--num-contexts", 3)
+    assert post(start(path, "--num-contexts", 2), [[1]], context=1) == {"outputs": [[3]]}
+
+
+@pytest.mark.one_backend
+def test_ids_among_the_inputs_are_checked_too(start):
+    x, site, who = keras.Input((2,), name="x"), *(keras.Input((), name=k) for k in ("site", "who"))
+    model = keras.Model([x, site, who], trained(3)([trained(2)([x, site]), who]))
+    client, given = start(model, "--context-input", "site"), {"x": X[:2], "who": np.array([2, -1])}
+    expected = model.predict([X[:2], np.ones(2), given["who"]], verbose=0)
+    np.testing.assert_allclose(post(client, given, context=1)["outputs"], expected, atol=1e-5)
+    for bad in (3, -2, 0.5):
+        detail = post(client, given | {"who": np.array([0, bad])}, context=1)["detail"]
+        assert "`inputs.who` must hold ids from 0 to 2" in detail
+
+
+@pytest.mark.one_backend
+def test_a_model_whose_rows_depend_on_others_is_refused(refusal, write_onnx):
+    stateful = keras.Sequential([keras.Input((4, 2), 1), layers.SimpleRNN(1, stateful=True)])
+    assert "is stateful" in refusal(stateful)
+    frames = keras.Input((5, 3))
+    assert "one entry per row" in refusal(keras.Model(frames, keras.ops.reshape(frames, (-1, 3))))
+    graph = "g (float[N, 2] x, float[2] profile) => (float[N, 2] y) { y = Add(x, profile) }"
+    assert "is for a device" in refusal(write_onnx(graph, profile={"size": 2}))
+
+
+@pytest.mark.parametrize("takes_ids", [False, True])
+def test_adamatch_is_served_as_it_predicts(start, takes_ids):
+    x = keras.Input((2,))
+    classifier = plain_model(2) if takes_ids else keras.Model(x, layers.Dense(2)(x))
+    model = AdaMatch(classifier, 1, weak=layers.Identity(), strong=layers.Identity())
+    expected = model.predict(X, verbose=0)
+    np.testing.assert_allclose(post(start(model), X)["outputs"], expected, atol=1e-5)
+
+
+CUSTOM = """
+import keras
+
+class Twice(keras.Layer):
+    def call(self, x):
+        return 2 * x
+
+@keras.saving.register_keras_serializable("served")
+def plus_one(x):
+    return x + 1
+"""
+
+
+@pytest.mark.one_backend
+def test_custom_layers_come_from_an_import(start, refusal, tmp_path, monkeypatch, capsys):
+    (tmp_path / "my_layers.py").write_text(CUSTOM)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+    with mock.patch.dict(keras.saving.get_custom_objects()):
+        own = runpy.run_path("my_layers.py", run_name="my_layers")
+        stack = [keras.Input((2,)), own["Twice"](), layers.Activation(own["plus_one"])]
+        keras.Sequential(stack).save("custom.keras")
+    assert "class 'Twice'. Name the module that defines it with --import" in refusal("custom.keras")
+    assert "without '.py'" in refusal("custom.keras", "--import", "no_such_layers.py")
+    with mock.patch.dict(keras.saving.get_custom_objects()):
+        keras_sbn_serve.main(["info", "custom.keras", "--import", "my_layers"])
+        assert "shape (rows, 2)" in capsys.readouterr().out
+        client = start("custom.keras", "--import", "my_layers")
+        assert post(client, [[1, 2]]) == {"outputs": [[3, 5]]}
 
 
 @pytest.mark.one_backend

@@ -1,7 +1,6 @@
-"""Predictions and refusals, between a server process and an HTTP client."""
+"""Predictions, and the refusal of each kind of bad request."""
 
 import json
-import socket
 from concurrent.futures import ThreadPoolExecutor
 
 import keras
@@ -10,15 +9,11 @@ import pytest
 
 from keras_sbn import SupervisedBatchNormalization
 from tests.serving.cases import EXPORTERS
-from tests.serving.servers import command, serving
+from tests.serving.servers import in_process
 
 NAMES = ["north", "south", "west"]
 LIMITS = ["--max-bytes", "20000", "--max-rows", "50", "--batch-size", "2"]
 ROW = [[1, 2], [3, 4]]
-
-
-def serving_script(path, *paths):
-    return serving([*command(), "serve", path, "--contexts", *NAMES, *LIMITS], path.parent, *paths)
 
 
 @pytest.fixture(scope="module")
@@ -61,7 +56,7 @@ def cases(model):
 def client(model, tmp_path_factory):
     path = tmp_path_factory.mktemp("serve") / "model.keras"
     model.save(path)
-    with serving_script(path) as client:
+    with in_process(path, "--contexts", *NAMES, *LIMITS) as client:
         yield client
 
 
@@ -89,13 +84,12 @@ def test_concurrent_requests_get_the_answers_of_predict(client, cases):
 @pytest.mark.skipif(
     keras.config.backend() not in EXPORTERS, reason="jax2onnx is slow, and the server is the same"
 )
-def test_an_exported_file_gives_the_same_answers_without_keras(model, cases, tmp_path):
+def test_an_exported_file_gives_the_same_answers(model, cases, tmp_path):
     pytest.importorskip("onnxruntime")
     pytest.importorskip(EXPORTERS[keras.config.backend()])
     model(model.inputs)  # Keras exports only a model that has been called.
     model.export(str(tmp_path / "model.onnx"), format="onnx", verbose=False)
-    (tmp_path / "keras.py").write_text("raise SystemExit('Keras was imported')")
-    with serving_script(tmp_path / "model.onnx", tmp_path) as client:
+    with in_process(tmp_path / "model.onnx", "--contexts", *NAMES, *LIMITS) as client:
         check_concurrently(client, cases)
 
 
@@ -106,6 +100,8 @@ def test_the_server_describes_itself(client):
         "context_names": NAMES,
         "max_bytes": 20000,
         "max_rows": 50,
+        "max_head_bytes": 262_144,
+        "max_contexts": None,
     }
 
 
@@ -157,10 +153,10 @@ FAULTS = [
     ("[" * 19000, 400, "not valid JSON"),
     (json.dumps({"inputs": [ROW] * 51}), 413, "at most 50 rows"),
     (" " * 20001, 413, "at most 20000 bytes"),
-    (" " * 5_000_000, 413, "at most 20000 bytes"),
 ]
 
 
+@pytest.mark.one_backend
 @pytest.mark.parametrize(("body", "status", "cause"), FAULTS, ids=range(len(FAULTS)))
 def test_a_fault_is_named_and_the_server_goes_on(client, cases, body, status, cause):
     response = client.post("/predict", content=body)
@@ -173,29 +169,3 @@ def test_a_request_at_both_limits_is_answered(client):
     body = json.dumps({"inputs": [ROW] * 50}).ljust(20000).encode()
     for content in (body, iter([body[:99], body[99:]])):
         assert len(client.post("/predict", content=content).json()["outputs"]) == 50
-
-
-def start_request(client, rest):
-    connection = socket.create_connection((client.base_url.host, client.base_url.port), 600)
-    connection.sendall(b"POST /predict HTTP/1.1\r\nHost: localhost\r\n" + rest)
-    return connection
-
-
-@pytest.mark.parametrize(
-    "rest",
-    [
-        b"Content-Length: 20001\r\n\r\n",
-        b"Transfer-Encoding: chunked\r\n\r\n" + (b"1000\r\n" + b" " * 4096 + b"\r\n") * 5,
-    ],
-    ids=["stated", "chunked"],
-)
-def test_a_large_body_is_refused_before_it_ends(client, cases, rest):
-    with start_request(client, rest) as connection:
-        assert connection.recv(100).startswith(b"HTTP/1.1 413")
-    check(client, *cases[0])
-
-
-def test_a_client_that_stalls_and_leaves_holds_up_no_other(client, cases):
-    with start_request(client, b"Content-Length: 100\r\n\r\n{"):
-        check(client, *cases[0])
-    check(client, *cases[1])

@@ -60,7 +60,6 @@ def test_changes(start, model_file, state, monkeypatch):
         ("put", {"labels": [[0, 1]] * 6}, 200),
         ("put", {"labels": "a"}, 422),
         ("patch", {}, 200),
-        ("patch", {"labels": [0, 1] * 3}, 422),
     ]:
         assert exchange(client, method, route, {"inputs": ROWS, **fields}) == status
     assert exchange(client, "post", "/predict", {"inputs": ROWS, "context": 3}) == 200
