@@ -30,12 +30,7 @@ def sensor_cnn(
         ```
     """
     check_counts(num_classes=num_classes)
-    shape = tuple(input_shape) if isinstance(input_shape, Sequence) else ()
-    if len(shape) != 2 or not (is_integer(shape[1], 1) and is_integer(shape[0] or 1, 1)):
-        raise ValueError(
-            f"`input_shape` must be (time steps, channels). Received: input_shape={input_shape!r}"
-        )
-    windows = keras.Input(shape, name="windows")
+    windows = window_input(input_shape)
     x = layers.BatchNormalization(momentum=0.9, name="norm_0")(windows)
     for block, (filters, size) in enumerate([(32, 5), (48, 5), (64, 3)], start=1):
         x = layers.Conv1D(
@@ -47,3 +42,13 @@ def sensor_cnn(
     x = layers.ReLU()(layers.BatchNormalization(momentum=0.9, name="norm_4")(x))
     logits = layers.Dense(num_classes, name="logits")(layers.Dropout(0.2)(x))
     return keras.Model(windows, logits, name=name)
+
+
+def window_input(input_shape: Sequence[int | None]) -> keras.KerasTensor:
+    """The model's `windows` input."""
+    shape = tuple(input_shape) if isinstance(input_shape, Sequence) else ()
+    if len(shape) != 2 or not (is_integer(shape[1], 1) and is_integer(shape[0] or 1, 1)):
+        raise ValueError(
+            f"`input_shape` must be (time steps, channels). Received: input_shape={input_shape!r}"
+        )
+    return keras.Input(shape, name="windows")
