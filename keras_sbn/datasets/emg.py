@@ -157,7 +157,13 @@ def _files(source: Path) -> Iterator[tuple[str, re.Match[str], bytes]]:
 
 def _parse(content: bytes) -> np.ndarray:
     """The rows under the header, as numbers."""
-    lines = content.decode("utf-8-sig").strip().splitlines()[1:]
+    header, *lines = content.decode("utf-8-sig").strip().splitlines() or [""]
+    names = header.lower().split()
+    if names[:1] != ["time"] or names[-1] != "class" or names[1:-1] != sorted(names[1:-1]):
+        raise ValueError(
+            "the first line must name the time, the channels in order and the class. "
+            f"Received: {header!r:.200}"
+        )
     # One file of the archive is reported to end in a line without its class.
     if lines and len(lines[-1].split()) < _COLUMNS:
         lines.pop()
@@ -169,6 +175,8 @@ def _parse(content: bytes) -> np.ndarray:
             f"each line must hold the time, {_CHANNELS} channels and the class. "
             f"Received: {table.shape[1]} columns"
         )
+    if (odd := table[~np.isin(table[:, -1], range(8)), -1]).size:
+        raise ValueError(f"classes must be from 0 to 7. Received: {odd[0]:g}")
     return table
 
 
@@ -189,4 +197,6 @@ def _windows(table: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         fresh = np.diff(readings[run], axis=0, prepend=np.nan).any(axis=1)
         kept.append(run[fresh][: fresh.sum() // _WINDOW * _WINDOW])
     rows = np.concatenate(kept).reshape(-1, _WINDOW)
+    if not len(rows):
+        raise ValueError(f"no gesture in it lasts for {_WINDOW} readings.")
     return readings[rows].astype(np.int8), labels[rows[:, 0]]

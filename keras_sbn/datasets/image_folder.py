@@ -12,13 +12,13 @@ from keras_sbn.datasets.class_checks import require_one_numbering, require_one_s
 from keras_sbn.datasets.dataset import SPLITS, BySplit, Listing
 from keras_sbn.datasets.folder_layout import ImageFile, place_images, plain_layout, warn_of_skipped
 from keras_sbn.datasets.options import Options
-from keras_sbn.datasets.pixels import read_image, read_shape
+from keras_sbn.datasets.pixels import read_image, read_shape, require_room
 
 _SUFFIXES = {
     *(".avif", ".bmp", ".gif", ".jfif", ".jp2", ".jpeg", ".jpg", ".pbm"),
     *(".pgm", ".png", ".pnm", ".ppm", ".tif", ".tiff", ".webp"),
 }
-_UNSUPPORTED_SUFFIXES = {".arw", ".cr2", ".dcm", ".dng", ".heic", ".heif", ".jxl", ".nef", ".svg"}
+_UNREADABLE_SUFFIXES = {".arw", ".cr2", ".dcm", ".dng", ".heic", ".heif", ".jxl", ".nef", ".svg"}
 _SYSTEM_FOLDERS = {"__MACOSX", "@eaDir", "$RECYCLE.BIN", "lost+found"}
 _LONGEST_DEFAULT_SIDE = 256
 
@@ -33,10 +33,18 @@ def list_image_folder(folder: Path, options: Options) -> Listing:
     def read(rows: BySplit) -> BySplit:
         paths = {split: [files[split][row].path for row in rows[split]] for split in SPLITS}
         size, channels = _choose_shape(paths["train"] + paths["test"] or [found[0].path], options)
+        require_room(folder, (max(map(len, paths.values())), *size, channels))
         images = {split: np.empty((len(rows[split]), *size, channels), np.uint8) for split in rows}
+        highest = 0
         for split in SPLITS:
             for row, path in enumerate(paths[split]):
-                images[split][row] = read_image(path, size, channels)
+                images[split][row], peak = read_image(path, size, channels, options.bit_depth or 16)
+                highest = max(highest, peak)
+        if options.bit_depth is None and 0 < highest < 2**14:
+            raise ValueError(
+                f"The 16-bit images in {folder} reach only {highest} of 65535, so they would come "
+                "out dark and coarse. Say how many bits they use, as in `bit_depth=12`."
+            )
         return images
 
     y = {split: np.array([classes[file.label] for file in files[split]], int) for split in SPLITS}
@@ -65,15 +73,10 @@ def _choose_shape(paths: list[Path], options: Options) -> tuple[tuple[int, int],
 
 def _find_images(folder: Path, options: Options) -> list[ImageFile]:
     """Lists the training and test images, in a shuffled order that is the same everywhere."""
-    paths = list(_walk(folder, ()))
-    warn_of_skipped(
-        [path for path in paths if path.suffix.lower() in _UNSUPPORTED_SUFFIXES],
-        "in a format that cannot be read; convert them to PNG or JPEG",
-    )
-    paths = [path for path in paths if path.suffix.lower() in _SUFFIXES]
+    paths = [p for p in _walk(folder, ()) if p.suffix.lower() in _SUFFIXES | _UNREADABLE_SUFFIXES]
     if not paths:
         raise ValueError(f"{folder} holds no images: no file ends in one of {sorted(_SUFFIXES)}.")
-    files = place_images(paths, folder, options.layout or plain_layout(paths, folder))
+    files = _readable(place_images(paths, folder, options.layout or plain_layout(paths, folder)))
 
     classes, contexts, numbers = defaultdict(set), defaultdict(set), defaultdict(set)
     for file in files:
@@ -101,6 +104,18 @@ def _walk(folder: Path, parents: tuple[Path, ...]) -> Iterator[Path]:
             yield from _walk(path, (*parents, real))
         else:
             yield path
+
+
+def _readable(files: list[ImageFile]) -> list[ImageFile]:
+    """Leaves out a file that cannot be read only beside its copy, as a raw file beside its JPEG."""
+    readable = [file for file in files if file.path.suffix.lower() in _SUFFIXES]
+    names = {file.path.with_suffix("") for file in readable}
+    if lost := [file.path for file in files if file.path.with_suffix("") not in names]:
+        raise ValueError(
+            f"{len(lost)} image(s), such as {lost[0]}, are in a format that cannot be read. "
+            "Convert them to PNG or JPEG, or move them away."
+        )
+    return readable
 
 
 def _settle_splits(files: list[ImageFile], test_fraction: float) -> list[ImageFile]:

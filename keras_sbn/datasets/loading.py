@@ -19,7 +19,8 @@ from keras_sbn.datasets.dataset import (
 from keras_sbn.datasets.image_folder import list_image_folder
 from keras_sbn.datasets.npz import list_npz
 from keras_sbn.datasets.options import Options
-from keras_sbn.datasets.pixels import resize
+from keras_sbn.datasets.pixels import require_room, resize
+from keras_sbn.datasets.sampling import choose_rows, interleave
 from keras_sbn.datasets.tfds import list_tfds, require_in_tfds
 
 
@@ -35,8 +36,9 @@ def load(
     test_fraction: float = 0.2,
     layout: str | None = None,
     data_format: str | None = None,
+    bit_depth: int | None = None,
 ) -> Dataset:
-    """Loads one data set by name.
+    """Loads one data set by name. The images of a split may take at most 16 GiB.
 
     Args:
         name: Without `data`: "cifar10", "cifar100" (its contexts are the superclasses), "mnist"
@@ -46,8 +48,9 @@ def load(
             keep their size, and an image folder gets its median size, at most 256 a side.
         channels: 1 for grey or 3 for RGB. By default RGB if any image is.
         classes: The names of the classes to keep, numbered in this order. By default all.
-        max_train: Keep only the first so many training rows.
-        max_test: Keep only the first so many test rows.
+        max_train: Keep only so many training rows. They are the first ones, unless those lack or
+            skew a class or context, as in a sorted file; then they are a fixed sample.
+        max_test: The same for the test rows.
         test_fraction: The share held out of an image folder that has no test folder.
         layout: What each level of an image folder stands for, such as `"split/context/class"`.
             The words are `class`, `context` (or `domain`) and `split`. `*` is any folder, a last
@@ -57,6 +60,8 @@ def load(
         data_format: How an `.npz` file stores its images, `"channels_last"` or
             `"channels_first"`. By default they must look channels-last. The result is always
             channels-last.
+        bit_depth: How many bits the values in 16-bit image files use, such as 12. By default all
+            16, and a set whose values all fit in 14 is refused.
 
     Example:
         ```python
@@ -71,8 +76,9 @@ def load(
         assert scans.x_train.shape == (6, 32, 32, 3)
         ```
     """
+    limits = max_train, max_test
     options = Options(
-        image_size, channels, classes, max_train, max_test, test_fraction, layout, data_format
+        image_size, channels, classes, *limits, test_fraction, layout, data_format, bit_depth
     )
     if not isinstance(name, str) or not name:
         raise ValueError(
@@ -146,9 +152,9 @@ def load_domains(
     fields: dict = {"class_names": domains[0].class_names, "context_names": names}
     for split in SPLITS:
         counts = [len(getattr(domain, f"y_{split}")) for domain in domains]
-        progress = np.concatenate([(np.arange(count) + 0.5) / count for count in counts])
-        order = np.argsort(progress, kind="stable")
-        fields[f"context_{split}"] = np.repeat(np.arange(len(names)), counts)[order]
+        context = np.repeat(np.arange(len(names)), counts)
+        order = interleave(context, offset=0.5)
+        fields[f"context_{split}"] = context[order]
         for field in (f"x_{split}", f"y_{split}"):
             fields[field] = np.concatenate([getattr(domain, field) for domain in domains])[order]
     return Dataset(**fields)
@@ -201,7 +207,7 @@ def _read(listings: list[Listing], options: Options) -> list[Dataset]:
         if options.classes is None:
             class_checks.require_same_classes(one.source, *map(one.classes_of, SPLITS))
         y = {split: positions(one.class_names, classes)[one.y[split]] for split in SPLITS}
-        rows = {split: np.flatnonzero(y[split] >= 0)[: options.limits[split]] for split in SPLITS}
+        rows = {s: choose_rows(y[s], one.context[s], options.limits[s]) for s in SPLITS}
         fields: dict = {"class_names": classes, "context_names": one.context_names}
         for split, images in one.read(rows).items():
             fields[f"x_{split}"], fields[f"y_{split}"] = images, y[split][rows[split]]
@@ -210,7 +216,8 @@ def _read(listings: list[Listing], options: Options) -> list[Dataset]:
 
     height, width, depth = np.max([fields["x_train"].shape[1:] for fields in sets], axis=0).tolist()
     size, channels = options.size or (height, width), options.channels or depth
-    for fields in sets:
+    for one, fields in zip(listings, sets, strict=True):
         for key in ("x_train", "x_test"):
+            require_room(one.source, (len(fields[key]), *size, channels))
             fields[key] = resize(fields[key], size, channels)
     return [Dataset(**fields) for fields in sets]

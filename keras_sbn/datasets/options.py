@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from numbers import Real
 
-from keras_sbn.arguments import check_count, is_integer
+from keras_sbn.arguments import check_count, check_integer, is_integer
 from keras_sbn.datasets.dataset import check_names
 from keras_sbn.datasets.folder_layout import parse_layout
 
@@ -21,6 +21,7 @@ class Options:
         test_fraction: float = 0.2,
         layout: str | None = None,
         data_format: str | None = None,
+        bit_depth: int | None = None,
     ) -> None:
         if channels is not None and not (is_integer(channels) and channels in (1, 3)):
             raise ValueError(f"`channels` must be 1 (grey) or 3 (RGB). Received: {channels!r}")
@@ -37,6 +38,7 @@ class Options:
         self.size = None if image_size is None else _check_size(image_size)
         self.classes = None if classes is None else check_names("classes", classes)
         self.layout = None if layout is None else parse_layout(layout)
+        self.bit_depth = None if bit_depth is None else check_integer("bit_depth", bit_depth, 1, 16)
         self.limits = {
             split: None if limit is None else check_count(f"max_{split}", limit)
             for split, limit in (("train", max_train), ("test", max_test))

@@ -1,5 +1,7 @@
 """Image files and arrays to 8-bit pixels of one size, through Pillow."""
 
+import math
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -7,8 +9,18 @@ from pathlib import Path
 import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
+MOST_BYTES = 2**34  # for the images of one split
 _QUARTER_TURNS = (5, 6, 7, 8)
 _GREY_MODES = ("1", "L", "LA")
+
+
+def require_room(source: object, shape: tuple[int, ...]) -> None:
+    """Refuses an array of images beyond the limit, before it is allocated."""
+    if math.prod(shape) > MOST_BYTES:
+        raise ValueError(
+            f"The images of a split must take at most {MOST_BYTES // 2**30} GiB. Lower "
+            f"`image_size`, `max_train` or `max_test`. Received: the shape {shape}, from {source}"
+        )
 
 
 def resize(images: np.ndarray, size: tuple[int, int], channels: int) -> np.ndarray:
@@ -40,18 +52,30 @@ def read_shape(path: Path) -> tuple[int, int, int]:
         return height, width, 1 if image.mode in _GREY_MODES or _is_deep(image) else 3
 
 
-def read_image(path: Path, size: tuple[int, int], channels: int) -> np.ndarray:
-    """The upright image on white, stretched to `size`, as uint8 `(height, width, channels)`."""
+def read_image(
+    path: Path, size: tuple[int, int], channels: int, bit_depth: int
+) -> tuple[np.ndarray, int]:
+    """The upright image on white, stretched to `size`, as uint8 `(height, width, channels)`.
+
+    With it comes the file's highest value if it has 16 bits, and otherwise 0.
+    """
     with _open(path) as image:
+        # Pillow keeps only the upper 8 bits of 16-bit colour, which its raw mode gives away.
+        is_cut = not _is_deep(image) and re.search(";16[BLN]", str(getattr(image, "tile", "")))
+        if is_cut and bit_depth < 16:
+            raise ValueError("`bit_depth` works for grey images only. Save this one with 8 bits.")
         # A large JPEG decodes much faster at a fraction of its size.
         image.draft(None, (2 * max(size), 2 * max(size)))
         ImageOps.exif_transpose(image, in_place=True)
+        highest = 256 * int(np.max(image.convert("RGB"))) if is_cut else 0
         if _is_deep(image):
-            image = Image.fromarray(_to_8_bits(np.asarray(image)))
+            pixels = np.asarray(image)
+            highest = 0 if image.mode == "F" else int(pixels.max())
+            image = Image.fromarray(_to_8_bits(pixels, bit_depth))
         if image.has_transparency_data:
             white = Image.new("RGBA", image.size, "white")
             image = Image.alpha_composite(white, image.convert("RGBA"))
-        return _stretch(image, size, channels)
+        return _stretch(image, size, channels), highest
 
 
 def _stretch(image: Image.Image, size: tuple[int, int], channels: int) -> np.ndarray:
@@ -77,9 +101,9 @@ def _is_deep(image: Image.Image) -> bool:
     return image.mode.startswith(("I", "F"))
 
 
-def _to_8_bits(pixels: np.ndarray) -> np.ndarray:
+def _to_8_bits(pixels: np.ndarray, bit_depth: int) -> np.ndarray:
     """Pillow's own conversion clips at 255. A fixed scale keeps images comparable."""
-    white = 1 if pixels.dtype.kind == "f" else 65535
+    white = 1 if pixels.dtype.kind == "f" else 2**bit_depth - 1
     if not (pixels.min() >= 0 and pixels.max() <= white):
         raise ValueError(
             f"{pixels.dtype} pixels must lie between 0 and {white}. "

@@ -20,10 +20,10 @@ def gesture(label, start, levels):
     ]
 
 
-def write(root, subject, series, lines, ending="\n"):
+def write(root, subject, series, lines, ending="\n", header=HEADER):
     path = root / "EMG_data_for_gestures-master" / subject / f"{series}_raw_data_1-2_3.04.16.txt"
     path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_bytes(ending.join([HEADER, *lines, ""]).encode())
+    path.write_bytes(ending.join([header, *lines, ""]).encode())
 
 
 def test_windows_span_no_pause_no_change_of_gesture_and_no_repeated_reading(tmp_path):
@@ -63,6 +63,8 @@ def test_the_archive_its_folder_and_the_cache_agree(tmp_path, monkeypatch):
     ("lines", "message"),
     [
         ([], "no readings"),
+        (gesture(12, 0, range(24)), "from 0 to 7. Received: 12"),
+        (gesture(1, 0, range(23)), "no gesture in it lasts"),
         (gesture(1, 0, [0, 200]), "between -0.00128 and 0.00127"),
         ([f"{line}\t0" for line in gesture(1, 0, [0, 1])], "11 columns"),
         (["1\t2", *gesture(1, 0, [0, 1])], "number of columns changed"),
@@ -72,6 +74,15 @@ def test_the_archive_its_folder_and_the_cache_agree(tmp_path, monkeypatch):
 def test_a_bad_recording_is_named(tmp_path, lines, message):
     write(tmp_path, "05", 2, lines)
     with pytest.raises(ValueError, match=f"05/2_raw_data.*{message}"):
+        load_emg_gestures(tmp_path)
+
+
+@pytest.mark.parametrize("order", [[9, *range(9)], [0, 2, 1, *range(3, 10)]])
+def test_moved_columns_are_refused(tmp_path, order):
+    rows = [np.array(line.split())[order] for line in [HEADER, *gesture(1, 0, range(24))]]
+    header, *lines = map("\t".join, rows)
+    write(tmp_path, "05", 2, lines, header=header)
+    with pytest.raises(ValueError, match=r"05/2_raw_data.*first line must name"):
         load_emg_gestures(tmp_path)
 
 

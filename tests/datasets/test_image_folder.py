@@ -1,6 +1,8 @@
 import io
 import re
 import shutil
+import struct
+import zlib
 
 import numpy as np
 import pytest
@@ -148,6 +150,39 @@ def test_16_bit_images_are_scaled_not_clipped(tmp_path, name, dtype):
     assert read_one(tmp_path, name, deep).ravel().tolist() == [0, 1, 100, 255]
 
 
+def test_12_bit_images_keep_their_range_once_it_is_stated(tmp_path):
+    ramp = np.arange(4096, dtype="uint16").reshape(64, 64)
+    with pytest.raises(ValueError, match=r"reach only 4095.*bit_depth=12"):
+        read_one(tmp_path, "a.png", Image.fromarray(ramp))
+    (image,) = load_images(tmp_path, bit_depth=12).x_train
+    np.testing.assert_allclose(image[..., 0], ramp / 4095 * 255, atol=0.5)
+    with pytest.raises(ValueError, match=r"a\.png.*between 0 and 1023"):
+        load_images(tmp_path, bit_depth=10)
+
+
+def test_12_bit_colour_is_refused(tmp_path):
+    def chunk(body):
+        return struct.pack(">I", len(body) - 4) + body + struct.pack(">I", zlib.crc32(body))
+
+    header = b"IHDR" + struct.pack(">IIBBBBB", 1, 1, 16, 2, 0, 0, 0)  # Pillow cannot write these.
+    pixel = b"IDAT" + zlib.compress(struct.pack(">BHHH", 0, 4095, 2000, 0))
+    (tmp_path / "a").mkdir()
+    content = b"\x89PNG\r\n\x1a\n" + b"".join(map(chunk, (header, pixel, b"IEND")))
+    (tmp_path / "a" / "a.png").write_bytes(content)
+    for bit_depth, message in ((None, "reach only"), (12, "grey images only")):
+        with pytest.raises(ValueError, match=message):
+            load_images(tmp_path, bit_depth=bit_depth)
+
+
+def test_an_unreadable_format_is_left_out_only_beside_its_copy(tmp_path):
+    fill(tmp_path, {"ant": 1})
+    (tmp_path / "ant" / "0.CR2").touch()
+    assert len(load_images(tmp_path).x_train) == 1
+    (tmp_path / "ant" / "phone.HEIC").touch()
+    with pytest.raises(ValueError, match=r"phone\.HEIC.*Convert"):
+        load_images(tmp_path)
+
+
 def test_pixels_of_unknown_scale_are_refused(tmp_path):
     with pytest.raises(ValueError, match=r"scan\.tif.*between 0 and 1.*300"):
         read_one(tmp_path, "scan.tif", Image.new("F", (2, 2), 300.0))
@@ -173,9 +208,7 @@ def test_hidden_and_stray_files_are_ignored(tmp_path):
     assert (data.context_names, data.class_names, len(data.x_train)) == (("lab",), ("ant",), 3)
 
 
-@pytest.mark.parametrize(
-    "stray", ["preview.png", "lab/preview.png", "lab/ant/thumbs/0.png", "lab/ant/phone.HEIC"]
-)
+@pytest.mark.parametrize("stray", ["preview.png", "lab/preview.png", "lab/ant/thumbs/0.png"])
 def test_images_that_cannot_be_used_are_skipped_aloud(tmp_path, stray):
     fill(tmp_path, {"lab/ant": 3})
     save(tmp_path / stray, Image.new("L", (4, 4)), format="png")

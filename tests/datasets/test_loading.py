@@ -17,6 +17,30 @@ def test_classes_are_chosen_before_rows_are_counted(tmp_path, write_npz):
     assert len(dataset.x_test) == 4
 
 
+@pytest.mark.parametrize(
+    ("y", "limit", "counts"),
+    [
+        (np.repeat([0, 1, 2], 100), 30, [10, 10, 10]),
+        (np.repeat([2, 0, 1], 100), 270, [90, 90, 90]),
+        (np.concatenate([np.arange(200) % 2, np.full(100, 2)]), 60, [20, 20, 20]),
+        (np.repeat([0, 1, 2], [149, 150, 1]), 9, [4, 4, 1]),
+    ],
+)
+def test_a_cut_of_ordered_rows_keeps_every_class_in_its_share(
+    tmp_path, write_npz, y, limit, counts
+):
+    write_npz("one", rows=(300, 6), y_train=y)
+    first, second = (load("one", tmp_path, max_train=limit) for _ in range(2))
+    assert np.bincount(first.y_train).tolist() == counts
+    np.testing.assert_array_equal(first.x_train, second.x_train)
+
+
+def test_a_cut_keeps_the_contexts_of_a_file_sorted_by_them(tmp_path, write_npz):
+    contexts = {"context_train": np.arange(300) // 100, "context_test": np.zeros(6, int)}
+    write_npz("one", rows=(300, 6), **contexts)
+    assert np.bincount(load("one", tmp_path, max_train=90).context_train, minlength=3).min() > 15
+
+
 def test_domains_share_a_shape(tmp_path, write_npz):
     grey, colour = write_npz("grey", (8, 6, 1)), write_npz("colour", (4, 4, 3), rows=(6, 3))
     dataset = load_domains(["grey", "colour"], tmp_path)
@@ -80,6 +104,7 @@ def test_bad_domain_names(tmp_path, names):
         ("channels", 2),
         ("classes", "a"),
         ("classes", ["z"]),
+        ("bit_depth", 17),
         ("max_train", 0),
         ("max_test", -1),
         ("data_format", "NCHW"),
@@ -117,12 +142,12 @@ def test_without_tensorflow_datasets_the_error_names_the_extra(monkeypatch):
 
 def test_the_real_digit_domains_join(data_folder):
     names = ["mnist", "usps", "svhn", "mnist_m"]
-    dataset = load_domains(names, data_folder, image_size=28, max_train=100, max_test=10)
+    dataset = load_domains(names, data_folder, image_size=28, max_train=100, max_test=100)
     assert dataset.x_train.shape == (400, 28, 28, 3)
     assert dataset.class_names == tuple("0123456789")
     with np.load(data_folder / "mnist.npz") as mnist:
-        np.testing.assert_array_equal(dataset.x_test[::4, ..., :1], mnist["x_test"][:10])
-        np.testing.assert_array_equal(dataset.y_test[::4], mnist["y_test"][:10])
+        np.testing.assert_array_equal(dataset.x_test[::4, ..., :1], mnist["x_test"][:100])
+        np.testing.assert_array_equal(dataset.y_test[::4], mnist["y_test"][:100])
 
 
 def test_real_cifar100_has_five_classes_a_superclass(data_folder):

@@ -1,7 +1,10 @@
+import tracemalloc
+import zipfile
+
 import numpy as np
 import pytest
 
-from keras_sbn.datasets import load
+from keras_sbn.datasets import load, npz
 
 pytestmark = pytest.mark.one_backend
 
@@ -99,3 +102,48 @@ def test_splits_that_are_numbered_differently_are_refused(tmp_path, write_npz):
     ):
         load("shifted", tmp_path)
     assert load("shifted", tmp_path, classes=[0, 1, 2, 3]).y_test.tolist() == [1, 2, 3] * 2
+
+
+@pytest.mark.parametrize("order", ["C", "F"])
+def test_chosen_rows_are_read_whole_across_blocks(tmp_path, write_npz, monkeypatch, order):
+    monkeypatch.setattr(npz, "_BYTES_AT_ONCE", 150)
+    x = np.random.default_rng(0).integers(0, 256, (30, 4, 5, 3), np.uint8)
+    x[:, 0, 0, 0], y = np.arange(30), np.arange(30) // 10
+    write_npz("set", (4, 5, 3), (30, 0), x_train=np.asarray(x, order=order), y_train=y)
+    data = load("set", tmp_path, max_train=9)
+    rows = data.x_train[:, 0, 0, 0]
+    np.testing.assert_array_equal(data.x_train, x[rows])
+    assert len(set(rows)) == 9 and (data.y_train == y[rows]).all() and not len(data.x_test)
+
+
+def test_memory_follows_max_train(tmp_path):
+    x, y = np.zeros((4000, 100, 100), np.uint8), np.arange(4000) % 2
+    np.savez_compressed(tmp_path / "big.npz", x_train=x, y_train=y, x_test=x[:2], y_test=y[:2])
+    tracemalloc.start()
+    assert len(load("big", tmp_path, max_train=10).x_train) == 10
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < x.nbytes / 5
+
+
+@pytest.mark.parametrize(
+    ("key", "shape", "message"),
+    [
+        ("x_train", (50_000, 1000, 1000), "at most 16 GiB.*46.6 GiB"),
+        ("x_train", (5_000, 1000, 1000), "cut short"),
+        ("y_test", (10**9,), "at most 0.25 GiB"),
+    ],
+)
+def test_a_header_is_checked_before_its_array_is_made(tmp_path, write_npz, key, shape, message):
+    write_npz("huge", **{key: None})
+    with zipfile.ZipFile(tmp_path / "huge.npz", "a") as file, file.open(f"{key}.npy", "w") as part:
+        header = {"descr": "|u1", "fortran_order": False, "shape": shape}
+        np.lib.format.write_array_header_1_0(part, header)
+    with pytest.raises(ValueError, match=rf"huge\.npz.*`{key}`.*{message}"):
+        load("huge", tmp_path, max_train=10)
+
+
+def test_images_are_not_enlarged_beyond_the_limit(tmp_path, write_npz):
+    write_npz("small")
+    with pytest.raises(ValueError, match=r"at most 16 GiB.*small\.npz"):
+        load("small", tmp_path, image_size=10**5)
