@@ -15,7 +15,13 @@ import numpy as np
 _MISSING = ("", "?", "na", "n/a", "#n/a", "nan", "null")
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?", re.IGNORECASE)
 # A spreadsheet takes a cell that starts like this for a formula, unless an apostrophe leads.
-_FORMULA = re.compile(r"['\s]*[=+\-@]")
+# Depending on its language, it also starts a cell after a semicolon, a tab or a line break.
+_START, _FORMULA = r"(?:^|(?<=[;\t\r\n]))", r"(?=['\s\"]*[=+\-@])"
+_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}\.\d{3}")
+_UNGROUPED = (
+    "unambiguous, but in a file with semicolons 1.250 can mean 1250. Write it as 1250 or 1.2500, "
+    "or separate the cells by commas"
+)
 
 
 @dataclass(frozen=True)
@@ -26,11 +32,15 @@ class Table:
     columns: list[str]
     rows: list[dict[str, str]]
     lines: list[int]
+    delimiter: str
 
     def numbers(self, column: str, *, allow_missing: bool = True) -> np.ndarray:
         """A column of floats, with NaN where a value is missing."""
         values = np.full(len(self.rows), np.nan)
         for index, row in enumerate(self.rows):
+            # Where spreadsheets separate by semicolons, they group thousands by points.
+            if self.delimiter == ";" and _THOUSANDS.fullmatch(row[column]):
+                self._refuse(index, column, _UNGROUPED)
             if _NUMBER.fullmatch(row[column]) and np.isfinite(float(row[column])):
                 values[index] = float(row[column])
             elif not (allow_missing and row[column].lower() in _MISSING):
@@ -94,14 +104,15 @@ def read_table(path: Path, required: Sequence[str]) -> Table:
         {name: cell for name, cell in zip(names, cells, strict=False) if name}
         for cells in records.values()
     ]
-    return Table(path, columns, rows, list(records))
+    return Table(path, columns, rows, list(records), delimiter)
 
 
 def format_table(columns: Sequence[str], rows: Iterable[Mapping[str, object]]) -> bytes:
     """The content of a CSV file that `read_table` reads back."""
     text = io.StringIO()
-    writer = csv.writer(text, lineterminator="\n")
-    writer.writerow(columns)
+    # The default line ending also makes the writer quote a cell that holds either of its halves.
+    writer = csv.writer(text)
+    writer.writerow(map(_escape, columns))
     writer.writerows([_escape(str(row[column])) for column in columns] for row in rows)
     return text.getvalue().encode()
 
@@ -113,8 +124,8 @@ def _spelling(name: str) -> str:
 
 
 def _escape(cell: str) -> str:
-    return f"'{cell}" if _FORMULA.match(cell) and not _NUMBER.fullmatch(cell) else cell
+    return cell if _NUMBER.fullmatch(cell) else re.sub(_START + _FORMULA, "'", cell)
 
 
 def _unescape(cell: str) -> str:
-    return cell.removeprefix("'") if _FORMULA.match(cell) else cell
+    return re.sub(f"{_START}'{_FORMULA}", "", cell)

@@ -1,3 +1,6 @@
+import csv
+import io
+
 import numpy as np
 import pytest
 
@@ -46,6 +49,7 @@ def test_files_as_people_save_them_read_alike(tmp_path, content):
         (CLEAN.replace("age", "age,Age"), "each column once"),
         (CLEAN.replace("-4.5", '"1,234"'), "line 4: 'age' must be a plain number.*'1,234'"),
         (CLEAN.replace("-4.5", "-4,5"), "line 4: the row has 3 cells"),
+        (CLEAN.replace(",", ";").replace("-4.5", "1.250"), "line 4: 'age'.*can mean 1250"),
         (CLEAN.replace("-4.5", "inf"), "line 4: 'age'"),
         (CLEAN.replace("-4.5", "1e999"), "line 4: 'age'"),
         ('age,site\n1,Bern\n2,"Basel\n3,Bern\n', "line 3: a quotation mark"),
@@ -67,3 +71,15 @@ def test_text_is_written_as_text_and_read_back_unchanged(tmp_path):
         f"{cell},-2" for cell in ["'=1+1", "'+a", "'-b", "'@c", "''=d", "'e", "-1.5"]
     ]
     assert read(tmp_path, content)[0] == texts
+
+
+@pytest.mark.parametrize("text", ["a\r=2+2", "a\n=2+2", "a;=2+2", "a\t=2+2"])
+@pytest.mark.parametrize("delimiter", ",;\t")
+def test_no_cell_is_a_formula_whatever_a_spreadsheet_splits_by(text, delimiter):
+    content = format_table(["age", "site"], [{"site": text, "age": 1}]).decode()
+    cells = [c for row in csv.reader(io.StringIO(content, ""), delimiter=delimiter) for c in row]
+    assert cells and not [cell for cell in cells if cell.startswith("=")]
+
+
+def test_a_point_is_decimal_in_a_file_with_commas(tmp_path):
+    assert read(tmp_path, "site,age\nBern,1.250\n")[1].tolist() == [1.25]
