@@ -12,7 +12,7 @@ from keras_sbn.runtime.host import count_rows, map_arrays, take_rows, to_host
 _PARTS = 4
 _LEAST_PART = 16
 # A context with fewer rows than this trains only under the pooled id.
-_LEAST_GROUP = 4
+LEAST_GROUP = 4
 
 
 class ContextBatches(keras.utils.PyDataset):
@@ -96,6 +96,19 @@ class ContextBatches(keras.utils.PyDataset):
     def on_epoch_end(self) -> None:
         self.epoch += 1
 
+    def blocks(self) -> tuple[int, int] | None:
+        """If every batch is equal blocks of one id each: their number, and their rows."""
+        if self.pooled_id is None or self.batch_size % self._part:
+            return None
+        ids, counts = np.unique(self.ids, return_counts=True)
+        is_short = (counts >= LEAST_GROUP) & (counts < self._part)
+        has_short_group = (is_short & ~np.isin(ids, [-1, self.pooled_id])).any()
+        return None if has_short_group else (self.batch_size // self._part, self._part)
+
+    @property
+    def _part(self) -> int:
+        return max(self.batch_size // max(2, min(_PARTS, self.batch_size // _LEAST_PART)), 1)
+
     def _inputs(self, x: Any, ids: np.ndarray) -> Any:
         if isinstance(x, dict):
             return {**x, "context": ids}
@@ -104,7 +117,7 @@ class ContextBatches(keras.utils.PyDataset):
     def _deal(self, random: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
         """An epoch's row numbers and ids, each `(batches, batch_size)`."""
         size, shape = self.batch_size, (len(self), self.batch_size)
-        part = max(size // max(2, min(_PARTS, size // _LEAST_PART)), 1)
+        part = self._part
         shuffled = random.permutation(len(self.ids))
         shuffled = shuffled[np.argsort(self.ids[shuffled], kind="stable")]
         contexts = np.split(shuffled, np.flatnonzero(np.diff(self.ids[shuffled])) + 1)
@@ -120,7 +133,7 @@ class ContextBatches(keras.utils.PyDataset):
             group
             for group in groups
             if self.ids[group[0]] not in (-1, self.pooled_id)
-            and len(group) >= min(part, max(counts[self.ids[group[0]]], _LEAST_GROUP))
+            and len(group) >= min(part, max(counts[self.ids[group[0]]], LEAST_GROUP))
         ]
         rows, filled, batch = np.full(shape, -1), np.zeros(len(self), int), 0
         for i in random.permutation(len(usable)):

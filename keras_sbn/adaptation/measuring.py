@@ -1,65 +1,151 @@
-"""Reads the training data again, context by context, for its statistics."""
+"""Measures the statistics of many contexts in each call of the network."""
 
-from collections.abc import Iterable, Iterator, Sequence
+import functools
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
+from keras import ops
 
-from keras_sbn.adaptation.forward_pass import Passes, most_rows, row_shapes
-from keras_sbn.adaptation.matching import Aim
+from keras_sbn.adaptation.batches import LEAST_GROUP
+from keras_sbn.adaptation.blocks import slope_and_beta
+from keras_sbn.adaptation.training_data import KEPT_VALUES, row_shapes, values_per_row
+from keras_sbn.contexts.id_input import SBN
+from keras_sbn.contexts.table import Table
+from keras_sbn.ops import Tensor, backend
+from keras_sbn.ops.moments import finite_samples, sample_moments
 from keras_sbn.runtime import processes
+from keras_sbn.runtime.compiling import compiled_inference, is_compiled
 from keras_sbn.runtime.host import join_rows, take_rows
+from keras_sbn.runtime.interception import watch
+from keras_sbn.statistics.calibration import calibrate
 from keras_sbn.statistics.population import Population
-from keras_sbn.statistics.rows import Batch
+from keras_sbn.statistics.rows import Batch, Reader
+from keras_sbn.statistics.source import Source
 
-# Rows wait until their context has enough for a pass, up to this many passes' worth in all.
-_WAITING_PASSES = 16
+# A call has room for one context per this many rows.
+_ROWS_PER_GROUP = 8
 
 
-def by_context(batches: Iterable[Batch]) -> Iterator[Batch]:
-    """The same rows, in batches of one context and shape that are as large as a pass can take."""
+class Measuring:
+    """Each layer normalizes a context by its own rows in the call, and notes what it used.
+
+    That is exact for a context whose rows fit in one call. A larger one is measured in parts. One
+    with too few rows to be trained under its own id keeps its statistics.
+    """
+
+    def __init__(self, table: Table) -> None:
+        self._table = table
+        self._runs: dict[tuple[SBN, ...], Callable[..., Any]] = {}
+
+    def store(self, layers: Sequence[SBN], read: Reader, size: int) -> None:
+        """Gives `layers` the statistics of what `read` gives, in calls of at most `size` rows."""
+        network, feed = self._table.network, self._table.contexts.feed
+        if (key := tuple(layers)) not in self._runs:
+            self._runs[key] = compiled_inference(network, functools.partial(self._trace, key))
+        pads = is_compiled(network) or self._table.contexts.ids.shape[0] is not None
+
+        def measure() -> tuple[list[Population], bool]:
+            populations, is_shared = [Population(layer) for layer in layers], False
+            for x, _, ids in _packed(read(), size):
+                contexts, groups = np.unique(ids, return_inverse=True)
+                contexts = np.resize(contexts, _most_groups(size))
+                if pads:  # The rows that fill the call are in no group.
+                    x, ids = take_rows((x, ids), np.arange(size) % len(ids))
+                    groups = np.pad(groups, (0, size - len(groups)), constant_values=len(contexts))
+                found = self._runs[key](feed(x, ids), groups.astype("int32"), contexts)
+                if is_shared := any(len(calls) > 1 for calls in found):
+                    break
+                for population, calls in zip(populations, found, strict=True):
+                    for call in calls:
+                        population.pool(contexts, *call)
+            return populations, is_shared
+
+        parts, is_shared = zip(*processes.gather(measure), strict=True)
+        if any(is_shared):
+            # A shared layer's statistics are known only after its last call.
+            data = _DataSet(lambda: ((feed(x, ids),) for x, _, ids in _packed(read(), size)))
+            calibrate(network, layers, Source("x", data, sharded=True))
+            return
+        for layer, (population, *others) in zip(layers, zip(*parts, strict=True), strict=True):
+            for other in others:
+                population.merge(other)
+            population.rows[population.rows < LEAST_GROUP] = 0
+            population.store(layer)
+
+    def _trace(self, layers: Sequence[SBN], inputs: Any, groups: Tensor, contexts: Tensor) -> Any:
+        """For each call of each layer, each group's rows, values, mean and variance."""
+        found: dict[SBN, list[tuple[Tensor, ...]]] = {layer: [] for layer in layers}
+        size = contexts.shape[0]
+        own = ops.minimum(groups, size - 1)
+
+        def stand_in(layer: SBN, x: Tensor, ids: Tensor, mask: Tensor | None) -> Tensor | None:
+            if layer not in found:
+                return None
+            count, means, variances = samples = sample_moments(x, layer.axis, mask)
+            segments = backend.where(finite_samples(samples) & (count[:, 0] > 0), groups, size)
+            total = functools.partial(backend.segment_sum, ids=segments, size=size)
+            values = total(count)
+            shares = count / backend.gather(ops.maximum(values, 1), own)
+            pivot = total(shares * means)
+            distance = means - backend.gather(pivot, own)
+            offset = total(shares * distance)
+            squares = total(shares * (variances + distance * distance))
+            mean, variance = pivot + offset, ops.maximum(squares - offset * offset, 0)
+            rows = total(backend.ones_like(count[:, :1]))
+            found[layer].append((rows[:, 0], values[:, 0], mean, variance))
+            slope, beta = slope_and_beta(layer, variance, contexts)
+            line = (backend.gather(part, own) for part in (slope, beta - mean * slope))
+            return backend.scale_and_shift(x, *line, layer.axis)
+
+        with watch(stand_in):
+            self._table.network(inputs, training=False)
+        return list(found.values())
+
+
+def by_context(batches: Iterable[Batch], size: int) -> Iterator[Batch]:
+    """The same rows, in batches of one context and shape that are as near to `size` as can be."""
     waiting: dict[Any, list[Batch]] = {}
-    sizes: dict[Any, int] = {}
+    held = 0
 
-    def release(key: Any) -> Iterator[Batch]:
-        rows, size = join_rows(waiting.pop(key)), sizes.pop(key)
-        for part in np.array_split(np.arange(size), -(-size // most_rows(rows.x))):
-            yield take_rows(rows, part)
+    def release() -> Iterator[Batch]:
+        for parts in waiting.values():
+            rows = join_rows(parts) if len(parts) > 1 else parts[0]
+            calls = -(-len(rows.ids) // size)
+            yield from (take_rows(rows, slice(i, None, calls)) for i in range(calls))
+        waiting.clear()
 
     for batch in batches:
-        limit, shapes = most_rows(batch.x), row_shapes(batch)
+        shapes = row_shapes(batch)
         for k in np.unique(batch.ids).tolist():
-            rows, key = np.flatnonzero(batch.ids == k), (k, shapes)
-            if key in sizes and sizes[key] + len(rows) > limit:
-                yield from release(key)
-            waiting.setdefault(key, []).append(take_rows(batch, rows))
-            sizes[key] = sizes.get(key, 0) + len(rows)
-        while sum(sizes.values()) > _WAITING_PASSES * limit:
-            yield from release(max(sizes, key=sizes.__getitem__))
-    for key in list(waiting):
-        yield from release(key)
+            rows = take_rows(batch, np.flatnonzero(batch.ids == k))
+            waiting.setdefault((shapes, k), []).append(rows)
+        held += len(batch.ids) * values_per_row(batch.x)
+        if held > max(KEPT_VALUES, 4 * size * values_per_row(batch.x)):
+            yield from release()
+            held = 0
+    yield from release()
 
 
-def measure_statistics(
-    passes: Passes, batches: Iterable[Batch], moving: Sequence[bool]
-) -> list[Population]:
-    """Each layer's input by context, with the `moving` layers before it measured on the way.
+def _packed(batches: Iterable[Batch], size: int) -> Iterator[Batch]:
+    """The same rows in calls of at most `size`, each of which holds a few whole groups."""
+    calls: dict[Any, list[Batch]] = {}
+    for group in by_context(batches, size):
+        call = calls.setdefault(row_shapes(group), [])
+        if len(call) == _most_groups(size) or sum(len(x.ids) for x in (*call, group)) > size:
+            yield join_rows(call)
+            call.clear()
+        call.append(group)
+    yield from map(join_rows, calls.values())
 
-    That is exact for a context whose rows fit in one pass. A larger one is measured in parts.
-    """
-    aim = Aim(0.0, -1.0, passes.by_channel(moving))
 
-    def measure() -> list[Population]:
-        populations = [Population(layer) for layer in passes.layers]
-        for batch in by_context(batches):
-            result = passes.run(batch.x, batch.ids[0], passes.stored(batch.ids[0]), aim)
-            for population, calls in zip(populations, result.samples, strict=True):
-                for call in calls:
-                    population.add(*call, np.full(len(call.mean), batch.ids[0]))
-        return populations
+def _most_groups(size: int) -> int:
+    return -(-size // _ROWS_PER_GROUP)
 
-    populations, *others = processes.gather(measure)
-    for other in others:
-        for population, part in zip(populations, other, strict=True):
-            population.merge(part)
-    return populations
+
+class _DataSet:
+    def __init__(self, read: Callable[[], Iterator[Any]]) -> None:
+        self._read = read
+
+    def __iter__(self) -> Iterator[Any]:
+        return self._read()

@@ -69,6 +69,7 @@ class ContextModel(ContextTrainer):
         if isinstance(network, Table):  # from a config: the network is already ours
             knowledge = Knowledge(network)
         else:
+            self._check_network(network)
             knowledge = take_over(network, contexts, layer_args)
         super().__init__(knowledge, name)
 
@@ -80,6 +81,7 @@ class ContextModel(ContextTrainer):
     @property
     def rows_seen(self) -> dict[Name, int]:
         """For each name, the rows that its statistics were measured on."""
+        self.settle()
         table = self.context_table
         return {name: int(table.rows[table.ids[name]]) for name in self.contexts}
 
@@ -102,6 +104,7 @@ class ContextModel(ContextTrainer):
             A report with the fields `rows`, `class_mix`, `shift` and `warnings`. With one name per
                 row, a dict of reports by name.
         """
+        self.settle()
         return self._apply(adapting.adapt(self._knowledge, x, context, y), context)
 
     def update(self, x: Any, context: Any) -> Report | dict[Name, Report]:
@@ -111,27 +114,32 @@ class ContextModel(ContextTrainer):
         them again only every so many rows, to bound the cost. A context that has statistics and no
         such rows, as after loading, goes on from those statistics.
         """
+        self.settle()
         changes = adapting.update(self._knowledge, self._windows, x, context)
         return self._apply(changes, context)
 
     def remove(self, context: Any) -> None:
         """Forgets a context, or several. The others keep their ids and their predictions."""
+        self.settle()
         names = check_named(read_names(context)[0])
         self.encode(names)
         self.context_table.commit(self, dict.fromkeys(names))
 
     def get_context(self, context: Name) -> dict[str, np.ndarray]:
         """All that the model keeps for one context, as a few small arrays for `set_context`."""
+        self.settle()
         return self.context_table.read(self.context_table.id_of(_one_name(context)))
 
     def set_context(self, context: Name, state: Mapping[str, Any]) -> None:
         """Adds or overwrites a context with what `get_context` gave on a copy of this model."""
+        self.settle()
         self.context_table.commit(self, {_one_name(context): self.context_table.check(state)})
 
     def export(
         self, filepath: str | os.PathLike, format: str = "tf_saved_model", *args: Any, **kwargs: Any
     ) -> None:
         """Exports `network`, which takes `[x, ids]`. An ONNX file also gets the contexts' names."""
+        self.settle()
         self.network.export(filepath, format, *args, **kwargs)
         if format == "onnx":
             saving.add_onnx_names(self.context_table, filepath)
@@ -148,6 +156,7 @@ class ContextModel(ContextTrainer):
         return reports if read_names(context)[1].ndim else reports.popitem()[1]
 
     def save_own_variables(self, store: Any) -> None:
+        self.settle()
         saving.save(self._knowledge, store)
 
     def load_own_variables(self, store: Any) -> None:

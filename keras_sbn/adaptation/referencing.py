@@ -8,6 +8,7 @@ import numpy as np
 from keras import tree
 
 from keras_sbn.adaptation.forward_pass import Passes
+from keras_sbn.adaptation.knowledge import Knowledge
 from keras_sbn.adaptation.matching import Aim
 from keras_sbn.adaptation.measuring import by_context
 from keras_sbn.adaptation.reference import Reference, contrast
@@ -22,7 +23,7 @@ from keras_sbn.statistics.labels import (
     probabilities,
     read_classes,
 )
-from keras_sbn.statistics.rows import Batch
+from keras_sbn.statistics.rows import Batch, Reader
 
 # The contrasts are measured on this many batches, and in each on this many of its classes.
 _TRIALS = 4
@@ -30,6 +31,14 @@ _TRIAL_CLASSES = 3
 _LEAST_TRIAL_ROWS = 8
 # What one class is taken to have of the contrast of all, if no class has enough rows to tell.
 _ONE_CLASS_CONTRAST = 0.6
+
+
+def take_reference(knowledge: Knowledge, read: Reader, loss: Any, most_rows: int) -> None:
+    if (
+        reference := measure_reference(knowledge.passes, by_context(read(), most_rows), loss)
+    ) is None:
+        raise ValueError("`x` must hold a row without NaN or inf. Received: none")
+    knowledge.reference = reference
 
 
 def measure_reference(passes: Passes, batches: Iterable[Batch], loss: Any) -> Reference | None:
@@ -41,7 +50,7 @@ def measure_reference(passes: Passes, batches: Iterable[Batch], loss: Any) -> Re
 
     def measure() -> _Sums:
         sums = _Sums(loss_kind(loss))
-        for batch in by_context(batches):
+        for batch in batches:
             labels = sums.add(passes, batch)
             trials.append(batch._replace(y=labels))
             trials.sort(key=lambda trial: -len(trial.ids))

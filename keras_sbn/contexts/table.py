@@ -35,6 +35,7 @@ class Table:
             been measured, and follows the pooled context through training.
         is_fitting: Whether `fit` is running, whose compiled step needs the weights' shapes to stay.
         on_change: Is called with the name of each context that was written, removed or measured.
+        settle: Call it before reading the weights: during `fit`, statistics are measured on demand.
     """
 
     def __init__(
@@ -46,6 +47,7 @@ class Table:
         self.rows = np.zeros(len(names), "int64")
         self.is_fitting = False
         self.on_change: Callable[[Name], None] = _ignore
+        self.settle: Callable[[], None] = _ignore
         self.rename(names, pooled)
 
     def rename(self, names: Sequence[Name | None], pooled: int) -> None:
@@ -182,5 +184,5 @@ class Table:
         model.optimizer = new
 
 
-def _ignore(name: Name) -> None:
+def _ignore(*_: Name) -> None:
     pass

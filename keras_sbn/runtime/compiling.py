@@ -10,28 +10,31 @@ from keras_sbn.runtime.host import map_arrays, to_host
 from keras_sbn.runtime.streaming import local_inference, to_tensor
 
 
+def is_compiled(model: keras.Model) -> bool:
+    """Whether `compiled_inference` compiles, so that each new shape has a cost."""
+    return keras.backend.backend() in ("jax", "tensorflow") and not model.run_eagerly
+
+
 def compiled_inference(model: keras.Model, function: Callable[..., Any]) -> Callable[..., Any]:
     """`function` from nests of NumPy arrays to nests of them, compiled for each shape.
 
     `function` may call `model` and its layers, and must change no weight. It reads the weights as
-    they are at each call, also after a resize. No gradient is recorded, and no other process takes
-    part. On torch, and for a model with `run_eagerly`, it runs eagerly.
+    they are at each call, also after a resize or new weights. No gradient is recorded, and no other
+    process takes part. On torch, and with `run_eagerly`, it runs eagerly.
     """
-    variables = model.variables
-    compile_for_backend = {"jax": _for_jax, "tensorflow": _for_tensorflow}.get(
-        keras.backend.backend()
-    )
     compiled: dict[tuple[Any, ...], Callable[..., Any]] = {}
 
     def run(*arguments: Any) -> Any:
         with local_inference(model):
-            if compile_for_backend is None or model.run_eagerly:
+            if not is_compiled(model):
                 return map_arrays(to_host, function(*map_arrays(to_tensor, arguments)))
-            shapes = tuple(variable.shape for variable in variables)
-            if shapes not in compiled:
+            variables = [*model.variables, *model.metrics_variables]
+            key = tuple((id(variable), variable.shape) for variable in variables)
+            if key not in compiled:
                 compiled.clear()
-                compiled[shapes] = compile_for_backend(function, variables)
-            return map_arrays(np.asarray, compiled[shapes](*map_arrays(_narrowed, arguments)))
+                is_jax = keras.backend.backend() == "jax"
+                compiled[key] = (_for_jax if is_jax else _for_tensorflow)(function, variables)
+            return map_arrays(np.asarray, compiled[key](*map_arrays(_narrowed, arguments)))
 
     return run
 

@@ -63,25 +63,28 @@ def scratch_weights(model: keras.Model) -> Iterator[None]:
 
 class _Watching(threading.local):
     stand_in: Callable[..., Any] | None = None
+    only_training = False
 
 
 _watching = _Watching()
 
 
-def watcher() -> Callable[..., Any] | None:
+def watcher(is_training: bool) -> Callable[..., Any] | None:
     """What `watch` has put in the place of the SBN layers' maths, in this thread."""
-    return _watching.stand_in
+    return _watching.stand_in if is_training or not _watching.only_training else None
 
 
 @contextlib.contextmanager
-def watch(stand_in: Callable[..., Any] | None) -> Iterator[None]:
+def watch(stand_in: Callable[..., Any] | None, only_training: bool = False) -> Iterator[None]:
     """In this thread, SBN layers return `stand_in(layer, x, context, mask)`, also while traced.
 
     `x` is float32 or wider, `context` is unchecked, and `mask` is None or has the rank of `x`.
-    If `stand_in` returns None, the layer does its own maths.
+    If `stand_in` returns None, the layer does its own maths. With `only_training`, it is asked
+    only for the calls that would use the batch's statistics.
     """
-    outer, _watching.stand_in = _watching.stand_in, stand_in
+    outer = _watching.stand_in, _watching.only_training
+    _watching.stand_in, _watching.only_training = stand_in, only_training
     try:
         yield
     finally:
-        _watching.stand_in = outer
+        _watching.stand_in, _watching.only_training = outer

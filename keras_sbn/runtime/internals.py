@@ -64,6 +64,26 @@ def reshape_variable(variable: keras.Variable, value: np.ndarray) -> None:
 def forget_compiled_steps(model: keras.Model) -> None:
     """Makes `fit`, `evaluate` and `predict` trace the model again."""
     model.train_function = model.test_function = model.predict_function = None
+    # On torch, the wrapper that Keras makes for several processes holds the weights' old shapes.
+    if getattr(model, "ddp_model", None) is not None:
+        vars(model)["ddp_model"] = None
+
+
+def build_metrics(model: keras.Model, batch: Any) -> None:
+    """Creates the variables of the compiled loss and metrics, without running the model."""
+    model._symbolic_build(data_batch=batch)
+
+
+def track_loss(model: keras.Model, x: Any, y: Any, predictions: Any, weights: Any) -> None:
+    """Adds a batch's loss to the metric "loss", as `test_step` does."""
+    loss = model._compute_loss(x, y, predictions, weights, training=False)
+    model._loss_tracker.update_state(loss, sample_weight=keras.ops.shape(x[-1])[0])
+
+
+def metrics_of_this_process(model: keras.Model) -> contextlib.AbstractContextManager[None]:
+    """Within the block, `get_metrics_result` does not add up over torch's processes."""
+    *_, plain = (c for c in type(model).__mro__ if "get_metrics_result" in vars(c))
+    return patched(model, "get_metrics_result", functools.partial(plain.get_metrics_result, model))
 
 
 def optimized_variables(optimizer: Any, variables: Sequence[Any] | None) -> list[tuple[int, Any]]:

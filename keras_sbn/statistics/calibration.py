@@ -230,7 +230,7 @@ class _Calibration:
                     f"every row that reaches layer '{layer.name}' is unknown (-1), fully masked "
                     "or not finite."
                 )
-            population.store()
+            population.store(layer)
         self.measured |= populations
         if len(self.measured) < len(self.layers):
             self._progress.update(len(self.measured))

@@ -1,6 +1,6 @@
 """Exact per-context statistics of one layer's input, gathered batch by batch."""
 
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import keras
 import numpy as np
@@ -35,7 +35,7 @@ class Population:
     """Merges per-sample moments in float64, by the pairwise update of Chan, Golub and LeVeque."""
 
     def __init__(self, layer: Norm) -> None:
-        self.layer = layer
+        self._name = layer.name
         num_contexts, channels = (1, *layer.moving_mean.shape)[-2:]
         self.rows = np.zeros(num_contexts)
         self.values = np.zeros(num_contexts)
@@ -62,9 +62,9 @@ class Population:
             squares = weights @ (variance[rows[own]] + (means - centre) ** 2)
             self._pool(k, shares[own].sum(), weights.sum(), centre, squares)
 
-    def store(self) -> None:
-        """Gives the layer these statistics, for each context that had rows."""
-        layer, present = self.layer, self.rows > 0
+    def store(self, layer: Norm) -> None:
+        """Gives `layer` these statistics, for each context that had rows."""
+        present = self.rows > 0
         pairs = [(layer.moving_mean, self.mean), (layer.moving_variance, self.variance)]
         if isinstance(layer, SupervisedBatchNormalization):
             pairs.append((layer.samples_seen, self.rows))
@@ -75,18 +75,28 @@ class Population:
             value[present] = measured[present]
             assign(weight, value.reshape(weight.shape))
 
+    def pool(
+        self,
+        ids: np.ndarray,
+        rows: np.ndarray,
+        values: np.ndarray,
+        mean: np.ndarray,
+        variance: np.ndarray,
+    ) -> None:
+        """Takes the moments of whole groups. Those that have any values must differ in `ids`."""
+        own = values > 0
+        squares = variance[own].astype("float64") * values[own, None]
+        self._pool(ids[own], rows[own], values[own], mean[own], squares)
+
     def merge(self, other: "Population") -> None:
         """Takes the rows that `other` has gathered."""
         self.rows_not_finite += other.rows_not_finite
-        for k in np.flatnonzero(other.values):
-            self._pool(k, other.rows[k], other.values[k], other.mean[k], other._squares[k])
+        self.pool(np.arange(len(self.rows)), other.rows, other.values, other.mean, other.variance)
 
-    def _pool(
-        self, k: np.integer, rows: float, values: float, mean: np.ndarray, squares: np.ndarray
-    ) -> None:
+    def _pool(self, k: Any, rows: Any, values: Any, mean: np.ndarray, squares: np.ndarray) -> None:
         shift = mean - self.mean[k]
-        share = values / (self.values[k] + values)
-        self._squares[k] += squares + shift**2 * self.values[k] * share
+        share = (values / (self.values[k] + values))[..., None]
+        self._squares[k] += squares + shift**2 * self.values[k, None] * share
         self.mean[k] += shift * share
         self.values[k] += values
         self.rows[k] += rows
@@ -96,17 +106,17 @@ class Population:
         num_contexts = len(self.rows)
         if context.shape in [(size,), (size, 1)]:
             ids = context.reshape(size)
-            check_ids(self.layer.name, num_contexts, ids)
+            check_ids(self._name, num_contexts, ids)
             rows = np.flatnonzero(ids != UNKNOWN)
             return rows, ids[rows].astype("int64"), np.ones(len(rows))
         if context.shape != (size, num_contexts):
             raise ValueError(
-                f"Layer '{self.layer.name}' takes a context of shape ({size},), ({size}, 1) or "
+                f"Layer '{self._name}' takes a context of shape ({size},), ({size}, 1) or "
                 f"({size}, {num_contexts}) for {size} rows. Received: shape {context.shape}"
             )
         context = context.astype("float64")
         good = (context >= 0).all(axis=1) & (abs(context.sum(axis=1) - 1) <= MEMBERSHIP_TOLERANCE)
         if not good.all():
-            rule = context_rule(self.layer.name, num_contexts, soft=True)
+            rule = context_rule(self._name, num_contexts, soft=True)
             raise ValueError(f"{rule} Received: {context[~good][0]}")
         return *np.nonzero(context), context[context > 0]

@@ -43,6 +43,8 @@ class Recalibration:
                 f"Every norm of {describe(self.model)} is frozen, so there is nothing to measure. "
                 "`keras_sbn.ContextModel.adapt` is made for frozen layers."
             )
+        if self.table is not None:
+            self.table.settle()
         populations = calibrate(self.model, self.layers, self.source, verbose)
         names = None
         if self.table is not None:

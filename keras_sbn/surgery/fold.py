@@ -67,6 +67,7 @@ def fold(model: keras.Model, context: int | str | None = None) -> keras.Model:
     if table_of(model) is not None:
         if np.ndim(ids := model.encode(context)):
             raise ValueError(f"Argument `context` must be one name. Received: context={context!r}")
+        model.context_table.settle()
         return fold(model.network, int(ids))
     found = find_layers(model, (SBN, WeightStandardized, PositionEmbedding))
     norms = in_use([x for x in found if isinstance(x, SBN)])

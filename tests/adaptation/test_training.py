@@ -8,6 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import keras_sbn
 from keras_sbn import ContextBatches, ContextModel
+from keras_sbn.runtime.host import to_host
 from tests.adaptation import cases
 from tests.adaptation.cases import NAMES, NEW_X, NEW_Y, WHO, X, Y, predict, snapshot
 
@@ -18,7 +19,7 @@ def assert_settled(model, x=X, who=WHO):
     for name in [*np.unique(who), None]:
         rows, k = (x if name is None else x[who == name]).astype("float64"), model.encode(name)
         z = (rows - rows.mean(0)) / np.sqrt(rows.var(0) + first.epsilon)
-        inner = (z * first.gamma.numpy() + first.beta.numpy()) @ hidden.kernel.numpy()
+        inner = (z * first.gamma.numpy() + first.beta.numpy()) @ to_host(hidden.kernel)
         for layer, values in ((first, rows), (second, inner)):
             assert_allclose(layer.moving_mean.numpy()[k], values.mean(0), atol=1e-4)
             assert_allclose(layer.moving_variance.numpy()[k], values.var(0), rtol=1e-3)
@@ -88,8 +89,9 @@ def test_weights_and_a_validation_split():
         found.append(predict(model, X, WHO))
     assert_allclose(*found, atol=1e-4)
     assert (found[0].argmax(axis=1) == 0).mean() < 0.1
-    assert_settled(model, X[:288], WHO[:288])
-    assert model.rows_seen["di"] == 0
+    first = np.arange(384) % 96 < 72
+    assert_settled(model, X[first], WHO[first])
+    assert model.rows_seen == dict.fromkeys(NAMES, 72)
 
 
 @pytest.mark.parametrize("kind", ["ContextBatches", "generator", "own"])

@@ -151,7 +151,7 @@ class SupervisedBatchNormalization(AffineNormalization):
         x = backend.place(backend.cast(x, self._precision))
         given = None if given is None else backend.place(given)
         mask = context_checks.align_mask(self.name, mask, x, self.axis)
-        stand_in = interception.watcher()
+        stand_in = interception.watcher(bool(training) and self.trainable)
         if stand_in and (y := stand_in(self, x, given, mask)) is not None:
             return backend.cast(y, self.compute_dtype)
 
