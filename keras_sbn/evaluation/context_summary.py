@@ -6,41 +6,27 @@ from typing import NamedTuple
 import keras
 import numpy as np
 
-from keras_sbn.arguments import check_count
 from keras_sbn.contexts.table import table_of
 from keras_sbn.graph.finding import describe, sublayers
 from keras_sbn.layers.sbn.layer import SupervisedBatchNormalization
-from keras_sbn.runtime.host import to_host
-from keras_sbn.statistics.cautions import FEW_ROWS
-from keras_sbn.statistics.population import measured_rows
 
 SBN = SupervisedBatchNormalization
 
-# The share of its starting value that a moving average may keep and still count as trained.
-_SETTLED = 0.05
-
 
 class ContextSummary(NamedTuple):
-    """Tables are `(layers, contexts)`, and NaN or False where a layer has fewer contexts."""
+    """Tables are `(layers, contexts)`, and NaN where a layer has fewer contexts."""
 
     layers: list[str]
     rows: np.ndarray
-    few_rows: np.ndarray
-    initial: np.ndarray  # The share of its initial value that a statistic keeps, or 0 if unknown.
     distance: np.ndarray  # Also NaN where a context is unseen or its statistics are not finite.
     overall: np.ndarray  # (layers,)
 
-    @property
-    def undertrained(self) -> np.ndarray:
-        return self.initial > _SETTLED
-
     def only(self, columns: Sequence[int]) -> "ContextSummary":
-        tables = "rows", "few_rows", "initial", "distance"
-        return self._replace(**{name: getattr(self, name)[:, columns] for name in tables})
+        return self._replace(rows=self.rows[:, columns], distance=self.distance[:, columns])
 
 
-def summarize_contexts(model: keras.Model, steps: int | None = None) -> ContextSummary:
-    """Reads the weights of every SBN layer in `model`, at any depth, after `steps` batches.
+def summarize_contexts(model: keras.Model) -> ContextSummary:
+    """Reads the weights of every SBN layer in `model`, at any depth.
 
     Of a `ContextModel` it gives the named contexts, in the order of their names.
     """
@@ -58,7 +44,6 @@ def summarize_contexts(model: keras.Model, steps: int | None = None) -> ContextS
     if not found:
         raise ValueError(f"Argument `model` must be built, but {describe(model)} is not.")
 
-    steps = _steps_taken(model) if steps is None else check_count("steps", steps)
     ids = (
         model.encode(model.contexts)
         if is_named
@@ -66,30 +51,12 @@ def summarize_contexts(model: keras.Model, steps: int | None = None) -> ContextS
     )
     shape = len(found), len(ids)
     rows, distance, overall = np.full(shape, np.nan), np.full(shape, np.nan), np.zeros(len(found))
-    few_rows, initial = np.zeros(shape, bool), np.zeros(shape)
     for i, (_, layer) in enumerate(found):
         own = ids[ids < layer.num_contexts]
         cells = i, slice(len(own))
-        rows[cells] = seen = layer.samples_seen.numpy()[own].astype("float64")
+        rows[cells] = layer.samples_seen.numpy()[own]
         distance[cells], overall[i] = _distances(layer, own)
-        # A `ContextModel` measures its statistics, and leaves none to a moving average.
-        moving = (seen > 0) & (measured_rows(layer)[own] == 0) & (not is_named)
-        # A context's statistics move once a batch, so at most once a row.
-        few = np.where(moving, layer.momentum**seen > _SETTLED, seen < FEW_ROWS)
-        few_rows[cells] = few & (seen > 0)
-        if steps and layer.trainable:
-            # The number of shuffled batches that can be expected to hold one of its rows.
-            updates = steps * -np.expm1(-seen / steps)
-            initial[cells] = np.where(moving, layer.momentum**updates, 0)
-    return ContextSummary([name for name, _ in found], rows, few_rows, initial, distance, overall)
-
-
-def _steps_taken(model: keras.Model) -> int:
-    optimizer = getattr(model, "optimizer", None)
-    if optimizer is None:
-        return 0
-    inner = getattr(optimizer, "inner_optimizer", optimizer)
-    return int(to_host(optimizer.iterations)) * (inner.gradient_accumulation_steps or 1)
+    return ContextSummary([name for name, _ in found], rows, distance, overall)
 
 
 def _named_layers(parent: keras.Layer, prefix: str, seen: set[int]) -> Iterator[tuple[str, SBN]]:

@@ -1,4 +1,4 @@
-"""A picture of where a model's contexts differ, and of how much each has been trained."""
+"""A picture of where a model's contexts differ, and of how many rows each has seen."""
 
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
@@ -11,12 +11,13 @@ from keras_sbn.contexts.table import table_of
 from keras_sbn.evaluation.context_summary import ContextSummary, summarize_contexts
 from keras_sbn.evaluation.titles import shorten
 from keras_sbn.extras import import_extra
+from keras_sbn.statistics.cautions import FEW_ROWS
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-_PLAIN, _FEW, _LAGGING, _UNSEEN, _BROKEN = "#4c78a8", "#f28e2b", "#a23b9c", "#bbbbbb", "#d62728"
+_PLAIN, _FEW, _UNSEEN, _BROKEN = "#4c78a8", "#f28e2b", "#bbbbbb", "#d62728"
 _FONT = 8
 _CHARACTER = 0.07  # Inches, as are all sizes here.
 # The scales reach at least this far, so that noise does not look like a difference.
@@ -24,11 +25,7 @@ _LEAST_SCALE = 0.5
 
 
 def plot_contexts(
-    model: keras.Model,
-    *,
-    context_names: Iterable[str] | None = None,
-    context: Any = None,
-    steps: int | None = None,
+    model: keras.Model, *, context_names: Iterable[str] | None = None, context: Any = None
 ) -> "Figure":
     """Draws how far apart the contexts' statistics lie in each layer, and the rows each has seen.
 
@@ -42,13 +39,8 @@ def plot_contexts(
     right are each layer's distance over all rows. Those on top are `samples_seen`, pale from the
     fewest to the most where layers differ. No data is needed.
 
-    Colours mark the contexts that need attention:
-
-    - Purple is undertrained: after so few training batches, its moving statistics still hold over
-      5% of their initial values. Train longer, or call `recalibrate`.
-    - Orange has few rows: too few for a moving average to settle (299 at the default momentum), or
-      under 20 if its statistics were measured.
-    - Grey was never seen, so its rows count as unknown. Red holds NaN or inf.
+    Orange marks a context with under 20 rows. Grey was never seen, so its rows count as unknown.
+    Red holds NaN or inf.
 
     Args:
         model: A `ContextModel`, or a built model with `SupervisedBatchNormalization` layers at any
@@ -56,8 +48,6 @@ def plot_contexts(
         context_names: One label per context, in the order of the ids. None shows a
             `ContextModel`'s names, or else the ids.
         context: For a `ContextModel`, the name or names to show. None shows all.
-        steps: The number of batches that the model has been trained on. None asks its optimizer,
-            so give it if the model was compiled again, loaded without one, or trained by a loop.
 
     Returns:
         A matplotlib figure, open in pyplot, whose size grows with the layers and contexts.
@@ -80,7 +70,7 @@ def plot_contexts(
         ```
     """
     pyplot = import_extra("matplotlib.pyplot", "plot")
-    summary = summarize_contexts(model, steps)
+    summary = summarize_contexts(model)
     if context_names is None and table_of(model) is not None:
         context_names = map(str, model.contexts)
     names = _check_names(context_names, summary.rows.shape[1])
@@ -146,9 +136,8 @@ def _columns(model: keras.Model, context: Any) -> list[int]:
 def _draw_rows(axes: "Axes", summary: ContextSummary, column: float) -> None:
     # Layers disagree where some are frozen or shared.
     fewest, most = np.nanmin(summary.rows, axis=0), np.nanmax(summary.rows, axis=0)
-    short = _few_rows(summary) | (most == 0)
-    lagging = _undertrained(summary)
-    ids, colors = range(len(most)), np.select([short, lagging], [_FEW, _LAGGING], _PLAIN)
+    short = most < FEW_ROWS  # Where it has seen most, or one frozen layer would flag them all.
+    ids, colors = range(len(most)), np.where(short, _FEW, _PLAIN)
     axes.bar(ids, fewest, color=colors)
     axes.bar(ids, most - fewest, bottom=fewest, color=colors, alpha=0.35)
     labels = [
@@ -167,23 +156,14 @@ def _draw_rows(axes: "Axes", summary: ContextSummary, column: float) -> None:
             va="bottom",
             fontsize=_FONT,
             rotation=90 if turned else 0,
-            color="#b85c00" if short[k] else _LAGGING if lagging[k] else "black",
-            fontweight="bold" if short[k] or lagging[k] else "normal",
+            color="#b85c00" if short[k] else "black",
+            fontweight="bold" if short[k] else "normal",
         )
     room = min(longest, 1) if turned else 0.2
     axes.set_ylim(0, max(most.max(), 1) * 1.6 / (1.55 - room))
     axes.set_title("Rows seen", fontsize=_FONT + 1, loc="left")
     axes.tick_params(left=False, labelleft=False, bottom=False, labelbottom=False)
     axes.spines[["left", "top", "right"]].set_visible(False)
-
-
-def _few_rows(summary: ContextSummary) -> np.ndarray:
-    """Judges a context where it has seen most, or one frozen layer would flag them all."""
-    return (summary.few_rows & (summary.rows == np.nanmax(summary.rows, axis=0))).any(axis=0)
-
-
-def _undertrained(summary: ContextSummary) -> np.ndarray:
-    return summary.undertrained.any(axis=0) & ~_few_rows(summary)
 
 
 def _count(rows: float) -> str:
@@ -195,10 +175,9 @@ def _count(rows: float) -> str:
 
 def _draw_distances(axes: "Axes", summary: ContextSummary, column: float) -> None:
     distance = summary.distance
-    # Statistics that have hardly moved can lie anywhere, and would wash out all the rest.
-    flagged = summary.few_rows | summary.undertrained
-    choices = distance[~flagged], distance[~summary.few_rows], distance
-    trained = next((cells for cells in choices if np.isfinite(cells).any()), distance)
+    # Statistics of few rows can lie anywhere, and would wash out all the rest.
+    trained = distance[summary.rows >= FEW_ROWS]
+    trained = trained if np.isfinite(trained).any() else distance
     top = np.nanmax(trained, initial=_LEAST_SCALE)
     style = {"aspect": "auto", "interpolation": "nearest"}
     axes.imshow(distance, cmap="viridis", vmin=0, vmax=top, **style)  # type: ignore[arg-type]
@@ -250,13 +229,11 @@ def _draw_key(axes: "Axes", cells: "Axes", summary: ContextSummary) -> None:
     scale.set_title("Distance from the pooled\nstatistics, in deviations", fontsize=_FONT + 1)
     scale.tick_params(labelsize=_FONT)
     patch = import_extra("matplotlib.patches", "plot").Patch
-    lagging = _undertrained(summary)
-    share = summary.initial[:, lagging].max(initial=0)
+    most = np.nanmax(summary.rows, axis=0)
     handles = [
         patch(color=color, label=label)
         for color, label, where in (
-            (_LAGGING, f"undertrained: up to\n{share:.0%} initial values", lagging),
-            (_FEW, "few rows", _few_rows(summary)),
+            (_FEW, "few rows", (most > 0) & (most < FEW_ROWS)),
             (_UNSEEN, "never seen", summary.rows == 0),
             (_BROKEN, "not finite", _broken(summary)),
         )

@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 from keras_sbn import SupervisedBatchNormalization as SBN
-from keras_sbn import recalibrate
 from keras_sbn.evaluation.plot_contexts import plot_contexts
 
 pytestmark = pytest.mark.one_backend
@@ -86,52 +85,14 @@ def test_unseen_and_broken_contexts_are_marked_and_move_no_other():
     assert legend(figure) == ["never seen", "not finite"]
 
 
-@pytest.mark.parametrize(("momentum", "enough"), [(0.99, 299), (0.9, 29)])
-def test_few_rows_are_flagged_and_do_not_set_the_scale(momentum, enough):
-    layer = norm([1e6, enough, enough - 1], [[0.0], [0], [20]], momentum=momentum)
+def test_few_rows_are_flagged_and_do_not_set_the_scale():
+    layer = norm([1e6, 20, 19], [[0.0], [0], [20]])
     figure = plot_contexts(Holder([layer, norm([1, 1, 1], np.zeros((3, 1)))]))
     labels = panels(figure)["rows"].texts
-    assert words(labels) == ["1 to 1M", f"1 to {enough}", f"1 to {enough - 1}"]
+    assert words(labels) == ["1 to 1M", "1 to 20", "1 to 19"]
     assert [label.get_fontweight() for label in labels] == ["normal", "normal", "bold"]
     assert legend(figure) == ["few rows"]
     assert panels(figure)["distance"].images[0].get_clim() == (0, 0.5)
-
-
-def trained(ids, epochs, momentum=0.99, **options):
-    """A model whose moving means are the share of their initial value, 1, that they have kept."""
-    inputs = [keras.Input((1,)), keras.Input((), dtype="int32")]
-    layer = SBN(2, momentum=momentum, moving_mean_initializer="ones")
-    model = keras.Model(inputs, layer(inputs))
-    model.compile(keras.optimizers.SGD(**options), "mse")
-    data = [np.zeros((len(ids), 1)), ids]
-    model.fit(data, data[0], 128, epochs, verbose=0)
-    return model, data, layer.moving_mean.numpy().ravel()
-
-
-def flagged(figure):
-    return [label.get_fontweight() == "bold" for label in panels(figure)["rows"].texts]
-
-
-@pytest.mark.parametrize("accumulation", [None, 2])
-def test_a_short_run_is_flagged_with_the_share_that_is_still_initial(accumulation):
-    model, _, kept = trained(np.arange(1280) % 2, 2, gradient_accumulation_steps=accumulation)
-    figure = plot_contexts(model)
-    assert flagged(figure) == [True, True]
-    assert legend(figure) == [f"undertrained: up to\n{kept.max():.0%} initial values"]
-    assert legend(plot_contexts(model, steps=1000)) == []
-
-
-def test_a_rare_context_is_flagged_beside_one_that_has_settled():
-    keras.utils.set_random_seed(0)
-    model, _, kept = trained((np.arange(4096) % 128 == 0) * 1, 1, momentum=0.9)
-    assert kept[0] < 0.05 < kept[1]
-    assert flagged(plot_contexts(model)) == [False, True]
-
-
-def test_measured_contexts_are_not_flagged():
-    model, (x, ids), _ = trained(np.arange(1280) % 2, 1)
-    recalibrate(model, [x[:100], 0 * ids[:100]], verbose=0)
-    assert flagged(plot_contexts(model)) == [False, True]
 
 
 @pytest.mark.filterwarnings("error::RuntimeWarning")
