@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from keras_sbn.arguments import is_integer
+from keras_sbn.federated.history import Logs, Scores, mean_logs
 from keras_sbn.federated.weights import Arrays, Weights, mismatch, non_finite
 from keras_sbn.layers.sbn.layer import SupervisedBatchNormalization
 
@@ -23,6 +24,7 @@ class Update:
     loss: float | None  # None if the model's step reports none
     # For each SBN layer with shared weights per context, the rows that each context was given.
     context_rows: Arrays = field(default_factory=dict)
+    metrics: Logs = field(default_factory=dict)
 
 
 class Average:
@@ -46,7 +48,7 @@ class Average:
         }
         self._sums: Arrays = {k: np.zeros(v.shape) for k, v in current.items() if k not in counters}
         self._samples = 0
-        self._loss = 0.0
+        self._scores: list[Scores] = []
 
     def add(self, update: Update) -> str | None:
         """Adds `update`, or returns why it cannot be used."""
@@ -60,7 +62,8 @@ class Average:
         for key, total in self._rows.items():
             total += update.context_rows[key]
         self._samples += count
-        self._loss += math.nan if update.loss is None else count * update.loss
+        loss = {} if update.loss is None else {"loss": update.loss}
+        self._scores.append((update.metrics | loss, count))
         return None
 
     def weights(self) -> Arrays:
@@ -72,8 +75,8 @@ class Average:
             for key, old in self._current.items()
         }
 
-    def loss(self) -> float | None:
-        return self._loss / self._samples if math.isfinite(self._loss) else None
+    def logs(self) -> Logs:
+        return mean_logs(self._scores)
 
     def _fault(self, update: Update) -> str | None:
         count = update.num_samples

@@ -1,9 +1,10 @@
 """Checkpoints: one `.npz` file, without pickles, replaced whole.
 
-Format 1 has these entries. `tests/federated/format_1.checkpoint` pins it.
+Format 1 has these entries. `tests/federated/format_1*.checkpoint` pin it.
 
-    header            UTF-8 JSON as bytes: "format", "run", "settings", "history", and "clients",
-                      the names of the clients whose state the file holds
+    header            UTF-8 JSON as bytes: "format", "run", "settings", "history"; "clients", the
+                      names of the clients whose state the file holds; and, if they are known,
+                      "data", each client's fingerprint (see `fingerprint`)
     global/KEY        the server's weights; one that is not shared has its initial value
     client/N/KEY      the local weights of the Nth of those clients
     client/N/pending  its gradients that await a step, if any (see `accumulation`)
@@ -35,6 +36,7 @@ class Checkpoint:
     history: list[dict[str, Any]] = field(default_factory=list)
     weights: Arrays = field(default_factory=dict)
     local: dict[str, Arrays] = field(default_factory=dict)
+    data: dict[str, list[str]] = field(default_factory=dict)
 
     def weights_of(self, client: str | None, weights: Weights) -> Arrays:
         """The global weights, with the client's local ones in their places. Without a client, or
@@ -54,6 +56,7 @@ def save(path: Path, checkpoint: Checkpoint) -> None:
         "settings": checkpoint.settings,
         "history": checkpoint.history,
         "clients": list(checkpoint.local),
+        **({"data": checkpoint.data} if checkpoint.data else {}),
     }
     entries: dict[str, Any] = {"header": np.frombuffer(json.dumps(header).encode(), "uint8")}
     entries |= {f"global/{key}": value for key, value in checkpoint.weights.items()}
@@ -87,8 +90,10 @@ def completed(saved: Checkpoint, weights: Weights, path: Path) -> Checkpoint:
         local = {name: kept | state for name, state in saved.local.items()}
         saved = replace(saved, weights=saved.weights | initial, local=local)
     if fault := mismatch(saved.weights, weights.variables):
+        advice = " Check `all_convolutions` too." if strategy.name == "fedwon" else ""
         raise ValueError(
-            f"`model` must be built like the one in {path}, but its model is another: {fault}."
+            f"`model` must be built like the one in {path}, but its model is another: "
+            f"{fault}.{advice}"
         )
     expected = {key: value for key, value in saved.weights.items() if key not in shared}
     for name, state in saved.local.items():
@@ -114,7 +119,8 @@ def _read(stream: BinaryIO) -> Checkpoint:
     for arrays in (weights := groups.get("global", {}), *local.values()):
         if fault := non_finite(arrays):
             raise ValueError(fault)
-    return Checkpoint(header["run"], header["settings"], header["history"], weights, local)
+    data = dict(header.get("data", {}))
+    return Checkpoint(header["run"], header["settings"], header["history"], weights, local, data)
 
 
 def _check_directory(stream: BinaryIO, found: int) -> None:

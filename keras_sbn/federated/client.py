@@ -20,7 +20,7 @@ class Client:
         num_samples: The client's weight in the average. It defaults to the number of rows, and
             is required with a dataset.
         shuffle: Whether arrays are shuffled for each epoch, by the run's seed.
-        validation_data: `(x, y)` or a dataset, for `evaluate`.
+        validation_data: `(x, y)` or a dataset, which is scored after each round and by `evaluate`.
 
     Example:
         ```python

@@ -8,6 +8,7 @@ from typing import Any
 import keras
 import numpy as np
 
+from keras_sbn.federated.history import Logs, as_numbers, mean_logs
 from keras_sbn.runtime import internals
 from keras_sbn.runtime.host import map_arrays, to_host
 from keras_sbn.runtime.shuffling import OrderedBatches
@@ -30,9 +31,9 @@ def fit_rows(
     orders: Sequence[np.ndarray],
     batch_size: int,
     seed: int,
-) -> float | None:
-    """Trains as one `fit` would, with the rows in the given order for each epoch. Returns the mean
-    loss, or None if the model's step reports none.
+) -> Logs:
+    """Trains as one `fit` would, with the rows in the given order for each epoch. Returns the loss
+    and the metrics over all the epochs.
 
     `data` is `(x, y, sample_weight)`; the last two may be None. `seed` is for randomness that
     the model's own seed states do not govern.
@@ -44,15 +45,17 @@ def fit_rows(
     if keras.backend.backend() != "tensorflow":
         return fit_dataset(model, dataset, seed)
     # Each `fit` on TensorFlow first traces a tf.data pipeline, which can outlast the training.
-    logs = (model.train_on_batch(*dataset[i], return_dict=True) for i in range(len(dataset)))
-    losses = [log["loss"] for log in logs if "loss" in log]
+    model.reset_metrics()
+    with internals.patched(model, "reset_metrics", lambda: None):  # They are to cover all batches.
+        for batch in dataset:
+            logs = model.train_on_batch(*batch, return_dict=True)
     model.optimizer.finalize_variable_values(model.trainable_weights)
-    return float(np.average(losses, weights=list(map(len, dataset.batches)))) if losses else None
+    return as_numbers(logs)
 
 
-def fit_dataset(model: keras.Model, dataset: Any, seed: int, epochs: int = 1) -> float | None:
+def fit_dataset(model: keras.Model, dataset: Any, seed: int, epochs: int = 1) -> Logs:
     """Trains on the batches in the order that `dataset` gives them. Returns as `fit_rows` does."""
-    return _mean(_fit(model, seed, dataset, epochs=epochs))
+    return _fit(model, seed, dataset, epochs=epochs)
 
 
 def _is_ordinary(model: keras.Model, data: tuple[Any, Any, Any]) -> bool:
@@ -81,19 +84,19 @@ def is_stock(model: keras.Model, name: str) -> bool:
 
 def _fit_reordered(
     model: keras.Model, data: Any, orders: Sequence[np.ndarray], batch_size: int, seed: int
-) -> float | None:
-    def fit(data: Any, first: int, end: int) -> list[float]:
+) -> Logs:
+    def fit(data: Any, first: int, end: int) -> Logs:
         x, y, sample_weight = data
         options = {"batch_size": batch_size, "initial_epoch": first, "epochs": end}
         return _fit(model, seed + first, x, y, sample_weight=sample_weight, **options)
 
     if all((np.diff(order) == 1).all() for order in orders):
-        return _mean(fit(data, 0, len(orders)))
-    losses = []
+        return fit(data, 0, len(orders))
+    epochs = []
     for epoch, order in enumerate(orders):
         with contextlib.nullcontext() if epoch == len(orders) - 1 else _unfinished(model):
-            losses += fit(map_arrays(partial(_permute, order=order), data), epoch, epoch + 1)
-    return _mean(losses)
+            epochs.append(fit(map_arrays(partial(_permute, order=order), data), epoch, epoch + 1))
+    return mean_logs([(logs, 1) for logs in epochs])
 
 
 @contextlib.contextmanager
@@ -118,10 +121,10 @@ def _permute(x: Any, order: np.ndarray) -> Any:
     return tf.sparse.reorder(tf.SparseTensor(indices, x.values, x.dense_shape))
 
 
-def _fit(model: keras.Model, seed: int, *data: Any, **options: Any) -> list[float]:
+def _fit(model: keras.Model, seed: int, *data: Any, **options: Any) -> Logs:
     with global_seed(model, seed) as callbacks:
         history = model.fit(*data, shuffle=False, callbacks=callbacks, verbose=0, **options)
-    return history.history.get("loss", [])
+    return as_numbers(history.history)
 
 
 @contextlib.contextmanager
@@ -156,7 +159,3 @@ def global_seed(model: keras.Model, seed: int) -> Iterator[list[keras.callbacks.
 def _devices(model: keras.Model) -> set[Any]:
     """Where the weights are, and where Keras puts new tensors."""
     return {keras.ops.zeros(()).device, *(weight.value.device for weight in model.weights)}
-
-
-def _mean(losses: list[float]) -> float | None:
-    return float(np.mean(losses)) if losses else None

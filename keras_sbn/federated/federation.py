@@ -4,7 +4,7 @@ import math
 import os
 import uuid
 import warnings
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
@@ -16,12 +16,14 @@ import numpy as np
 from keras_sbn.arguments import check_counts, check_integer, is_integer
 from keras_sbn.federated import checkpoint as checkpoints
 from keras_sbn.federated.aggregation import Average, Update, counter_keys
+from keras_sbn.federated.history import Scores, describe, logs_of, validation_entries
 from keras_sbn.federated.strategy import Strategy, check_model, shared_keys
 from keras_sbn.federated.training import Task
 from keras_sbn.federated.weights import Arrays, Weights, non_finite
 
 # A client's name; its update, or why there is none; and its new local weights, if held here.
 Replies: TypeAlias = Generator[tuple[str, Update | Exception | str, Arrays], None, None]
+_UNSUITED = (keras.callbacks.BackupAndRestore, keras.callbacks.SwapEMAWeights)
 
 
 class Federation:
@@ -68,21 +70,42 @@ class Federation:
         self._state = checkpoints.Checkpoint(
             uuid.uuid4().hex, self._settings, weights=self._weights.read()
         )
-        if fault := non_finite(self._state.weights):
-            raise ValueError(f"`model` must have finite weights, but {fault}.")
         self._saved: checkpoints.Checkpoint | None = None
 
     @property
     def history(self) -> list[dict[str, Any]]:
-        """A dict for each finished round: its number, `round`; the `clients` whose updates were
-        used; `rejected`, the reason for each of the others; and their mean training `loss`."""
+        """A dict for each finished round.
+
+        It holds the round's number, `round`; the `clients` whose updates were used; `rejected`,
+        the reason for each of the others; and the training `loss` and each compiled metric, as
+        means over those clients by their sample counts.
+
+        A round that was validated also has `validation`, with each client's scores, and their means
+        under `val_loss` and so on. There a client counts by its validation rows, or by
+        `num_samples` if those are a data set.
+        """
         return list(self._state.history)
 
-    def run(self, *, until: int | None = None, verbose: bool = True) -> None:
+    def run(
+        self,
+        *,
+        until: int | None = None,
+        verbose: bool = True,
+        callbacks: Sequence[keras.callbacks.Callback] | None = None,
+        validation_freq: int = 1,
+    ) -> None:
         """Runs the rounds that remain, or those up to round number `until`.
 
         Afterwards the model holds the global weights. In the place of those that are not shared
         it has the mean of the clients' own.
+
+        Args:
+            until: The last round to run.
+            verbose: Whether to print a line for each round.
+            callbacks: Keras callbacks, to which each round is an epoch. They see the global model
+                and the numbers in the round's `history`, but no batches.
+            validation_freq: The clients' validation data are scored in every round whose number is
+                a multiple of this, or never if it is 0.
 
         Raises:
             RuntimeError: If a round has no usable update. The earlier rounds are kept.
@@ -91,20 +114,76 @@ class Federation:
         """
         if until is not None and not is_integer(until, 0, self._rounds):
             raise ValueError(f"`until` must be a round, 0 to {self._rounds}. Received: {until=}")
+        check_integer("validation_freq", validation_freq, 0)
+        listeners = keras.callbacks.CallbackList(
+            callbacks, model=self._model, epochs=self._rounds, steps=None, verbose=0
+        )
+        self._check_callbacks(listeners.callbacks)
+        self._model.stop_training, best, logs = False, {}, {}
         try:
             self._save()
-            while len(self._state.history) < (self._rounds if until is None else until):
-                record = self._round(len(self._state.history) + 1)
+            self._notify(listeners, listeners.on_train_begin)
+            for epoch in range(len(self._state.history), self._rounds if until is None else until):
+                self._notify(listeners, listeners.on_epoch_begin, epoch)
+                self._round(epoch + 1)
+                if validation_freq and (epoch + 1) % validation_freq == 0:
+                    self._validate()
                 if verbose:
-                    print(_describe(record, self._rounds), flush=True)
+                    print(describe(self._state.history[-1], self._rounds), flush=True)
+                logs = logs_of(self._state.history[-1])
+                self._notify(listeners, listeners.on_epoch_end, epoch, logs)
+                if any(restores_best(x) and x.best_epoch == epoch for x in listeners.callbacks):
+                    best = self._state.local
+                if self._model.stop_training:
+                    break
+            if best:  # The callback knows only the global model.
+                self._state = replace(self._state, local=self._state.local | best)
+            self._notify(listeners, listeners.on_train_end, logs)
         finally:
             self._load()
+
+    def _check_callbacks(self, callbacks: Sequence[keras.callbacks.Callback]) -> None:
+        for callback in callbacks:
+            if isinstance(callback, _UNSUITED):
+                raise ValueError(
+                    f"`callbacks` must not hold a {type(callback).__name__}, because each client "
+                    "starts every round with a fresh optimizer. `checkpoint` resumes a run."
+                )
+
+    def _notify(
+        self, listeners: keras.callbacks.CallbackList, hook: Callable[..., None], *args: Any
+    ) -> None:
+        """Calls the callbacks on the global model, and keeps their changes to shared weights."""
+        if not listeners.callbacks:
+            return
+        self._load()
+        before = self._weights.read(self._shared)
+        hook(*args)
+        after = self._weights.read(self._shared)
+        if changed := {k: x for k, x in after.items() if not np.array_equal(x, before[k])}:
+            if fault := non_finite(changed):
+                raise ValueError(f"After the callbacks, {fault}.")
+            self._state = replace(self._state, weights=self._state.weights | changed)
+        self._save()
+
+    def _validate(self) -> None:
+        """Adds the clients' validation scores to the last round's record."""
+        *earlier, record = self._state.history
+        if scores := self._score_round():
+            self._state = replace(
+                self._state, history=[*earlier, record | validation_entries(scores)]
+            )
+            self._save()
+
+    def _score_round(self) -> dict[str, Scores]:
+        """The scores, after a round, of the clients that have validation data."""
+        raise NotImplementedError
 
     def _exchange(self, task: Task, names: list[str]) -> Replies:
         """Has these clients train. Yields a reply for each, in order."""
         raise NotImplementedError
 
-    def _round(self, number: int) -> dict[str, Any]:
+    def _round(self, number: int) -> None:
         state, settings = self._state, self._settings
         task = Task(
             round=number,
@@ -129,7 +208,8 @@ class Federation:
             reasons = "".join(f"\n  '{name}': {fault}" for name, fault in rejected.items())
             raise RuntimeError(f"Round {number} has no usable update.{reasons}") from cause
 
-        record = {"round": number, "clients": used, "rejected": rejected, "loss": average.loss()}
+        record: dict[str, Any] = {"loss": None, **average.logs()}
+        record |= {"round": number, "clients": used, "rejected": rejected}
         # One assignment, so that an interruption leaves the round whole or not begun.
         self._state = replace(
             state,
@@ -138,7 +218,6 @@ class Federation:
             local={name: kept for name, kept in local.items() if kept},
         )
         self._save()
-        return record
 
     def _choose(self, number: int) -> list[str]:
         names, settings = self._settings["clients"], self._settings
@@ -155,9 +234,19 @@ class Federation:
     def _load(self, client: str | None = None) -> None:
         self._weights.write(self._state.weights_of(client, self._weights))
 
+    def _refuse_other_data(self, changed: Iterable[str]) -> None:
+        """Raises if any of these clients, whose data are not what they were, has trained."""
+        if names := sorted(self._state.trained().intersection(changed)):
+            raise ValueError(
+                f"`checkpoint` {self._path} holds a run on other data of {names!s:.200}. Restore "
+                "the data, or choose another file. `load_weights` starts a model from this one."
+            )
+
     def _resume(self) -> None:
         """Takes up the run in the checkpoint, or else starts the file."""
         if self._path is None or not self._path.exists():
+            if fault := non_finite(self._state.weights):
+                raise ValueError(f"`model` must have finite weights, but {fault}.")
             self._save()  # a path that cannot be written fails now, not after a round
             return
         saved = checkpoints.completed(checkpoints.load(self._path), self._weights, self._path)
@@ -189,8 +278,5 @@ def _check_names(names: Sequence[str]) -> None:
         )
 
 
-def _describe(record: dict[str, Any], rounds: int) -> str:
-    used = len(record["clients"])
-    loss = "" if record["loss"] is None else f", loss {record['loss']:.4f}"
-    asked = used + len(record["rejected"])
-    return f"round {record['round']}/{rounds}: {used} of {asked} clients{loss}"
+def restores_best(callback: keras.callbacks.Callback) -> bool:
+    return getattr(callback, "restore_best_weights", False)

@@ -1,14 +1,15 @@
 """What the server and the sites put in Flower's messages.
 
     message    to the site                        back
-    query      nothing                            "site": its name
+    query      "run": only its id                 "site": its name, and `has_other_data`
     train      "weights", "run", "strategy",      "weights": the shared ones;
-               "task"                             "metrics": num-examples, loss if any;
-                                                  "rows": per context, for SBN layers if any
-    evaluate   "weights", "run", "strategy"       "metrics": its scores, if any
+               "task"; "optimizer", if the        "metrics": num-examples, loss and metrics;
+               server's learning rate changed     "rows": per context, for SBN layers if any
+    evaluate   "weights", "run", "strategy"       "metrics": num-examples and its scores, if any
 
-"run" holds the run's `id`, and `since`: the last round in which the site's update was used. If
-there is none, it is 0, and "weights" also holds the initial values of the site's local weights.
+"run" holds the run's `id`, the `name` that the server takes the site for, and `since`: the last
+round in which the site's update was used. If there is none, it is 0, and "weights" also holds the
+initial values of the site's local weights.
 """
 
 from typing import Any

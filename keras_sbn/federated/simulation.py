@@ -2,15 +2,21 @@
 
 import os
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import keras
 
 from keras_sbn.federated.client import Client
 from keras_sbn.federated.federation import Federation, Replies
+from keras_sbn.federated.fingerprint import differ, fingerprint
+from keras_sbn.federated.history import Scores
 from keras_sbn.federated.new_site import start_site
 from keras_sbn.federated.strategy import Strategy
 from keras_sbn.federated.training import Task, Trainer, evaluate
+from keras_sbn.federated.weights import Weights
+from keras_sbn.graph.copying import copy_model
+from keras_sbn.optimizers.copying import compile_like
 
 
 class Simulation(Federation):
@@ -29,7 +35,8 @@ class Simulation(Federation):
         local_epochs: A client's passes over its data in a round.
         fraction: The share of the clients that train in a round; at least one does.
         seed: Sets who trains when, the order of their rows, and the model's random layers.
-        checkpoint: A file that is written after every round. If it exists, the run resumes.
+        checkpoint: A file that is written after every round. If it exists, the run resumes, unless
+            the settings, the model or the clients' training data are not those of the file.
 
     Example:
         ```python
@@ -83,21 +90,26 @@ class Simulation(Federation):
                 f"`checkpoint` {checkpoint} lacks the local weights of {sorted(lost)!s:.200}. A "
                 "`FlowerServer`'s file never has them: resume it with a `FlowerServer`."
             )
+        if checkpoint is not None:
+            known, data = self._state.data, {name: fingerprint(x) for name, x in clients.items()}
+            self._refuse_other_data(x for x in data if x in known and differ(known[x], data[x]))
+            self._state = self._saved = replace(self._state, data=data)  # The next round saves it.
 
     def model_for(self, client: str) -> keras.Model:
-        """Loads the global weights and this client's local ones into the model, and returns it.
+        """A compiled copy of the model, with the global weights and this client's local ones.
 
-        It is always the same model object. A client that has not trained yet has the others' mean.
+        A client that has not trained yet has the mean of the others' local weights.
         """
         if client not in self._clients:
             raise ValueError(
                 f"`client` must be one of {list(self._clients)!s:.200}. Received: {client=}"
             )
-        self._load(client)
-        return self._model
+        copy = self._copy()
+        Weights(copy).write(self._state.weights_of(client, self._weights))
+        return copy
 
     def model_for_new_site(self, x: Any) -> keras.Model:
-        """Loads the weights for a site that did not train into the model, and returns it.
+        """A compiled copy of the model for a site that did not train.
 
         Under "fedbn" and "silobn" the norms start as the mean of the clients' own, and their
         statistics are then measured on `x`, without labels or gradients. Frozen norms keep theirs.
@@ -107,22 +119,33 @@ class Simulation(Federation):
             x: The site's inputs, in any form that `recalibrate` takes. They should cover the
                 classes in about the proportions that the clients had.
         """
-        start = self._state.weights_of(None, self._weights)
-        start_site(self._model, self._strategy, start, bool(self._state.local), x)
-        return self._model
+        copy, start = self._copy(), self._state.weights_of(None, self._weights)
+        start_site(copy, self._strategy, start, bool(self._state.local), x)
+        return copy
 
     def evaluate(self) -> dict[str, dict[str, float]]:
         """Each client's loss and metrics on its own validation data, if it has any."""
+        return {name: logs for name, (logs, _) in self._score_round().items()}
+
+    def _score_round(self) -> dict[str, Scores]:
+        clients = {name: x for name, x in self._clients.items() if x.validation_data is not None}
+        if not clients:
+            return {}
         scores, hidden = {}, self._trainer.snapshot()
         try:
-            for name, client in self._clients.items():
-                if client.validation_data is not None:
-                    scores[name] = evaluate(self.model_for(name), client)
-                    hidden.restore()  # a stateful RNN remembers what it was evaluated on
+            for name, client in clients.items():
+                self._load(name)
+                scores[name] = evaluate(self._model, client)
+                hidden.restore()  # a stateful RNN remembers what it was evaluated on
             return scores
         finally:
             hidden.restore()
             self._load()
+
+    def _copy(self) -> keras.Model:
+        copy = copy_model(self._model)
+        compile_like(self._model, copy)
+        return copy
 
     def _exchange(self, task: Task, names: list[str]) -> Replies:
         if getattr(self._model, "optimizer", None) is not self._trainer.compiled_with:

@@ -18,6 +18,7 @@ from keras_sbn.federated.accumulation import PENDING, Accumulation
 from keras_sbn.federated.aggregation import Update, counter_keys, rows_added
 from keras_sbn.federated.client import Client
 from keras_sbn.federated.epochs import fit_dataset, fit_rows, is_stock
+from keras_sbn.federated.history import Logs, Scores, as_numbers
 from keras_sbn.federated.strategy import BATCH_NORMS, Strategy, shared_keys, wrap_optimizer
 from keras_sbn.federated.weights import Arrays, Weights, non_finite, to_array
 from keras_sbn.optimizers.wrapper import Proximal
@@ -89,12 +90,13 @@ class Trainer:
         finally:
             model.optimizer = own
             assign_all([*self._fresh, *seeds])
+            model.reset_metrics()
 
     def train(self, name: str, client: Client, task: Task, start: Arrays) -> tuple[Update, Arrays]:
         """Trains from the weights `start`. Returns what is sent, and what stays on the client."""
         assign_all(self._fresh)
         scaled = isinstance(self._optimizer, LossScaleOptimizer)
-        loss = (self._fit_with_loss_scale if scaled else self._fit)(name, client, task, start)
+        logs = (self._fit_with_loss_scale if scaled else self._fit)(name, client, task, start)
         shared, local = self.weights.read(self.shared), self.weights.read(self.local)
         rows = rows_added(self._counters, start, shared | local)
         local |= self._accumulation.read()
@@ -106,7 +108,7 @@ class Trainer:
                 "took no step. Its gradients wait for its next round. Try more `local_epochs`.",
                 stacklevel=2,
             )
-        return Update(shared, client.num_samples, loss, rows), local
+        return Update(shared, client.num_samples, logs.pop("loss", None), rows, logs), local
 
     def snapshot(self) -> hidden_state.Snapshot:
         """The state outside the model's weights, which no client may leave to the next."""
@@ -116,26 +118,24 @@ class Trainer:
     def _count_steps(self) -> int:
         return int(to_host(getattr(self._optimizer, "iterations", 0)))
 
-    def _fit_with_loss_scale(
-        self, name: str, client: Client, task: Task, start: Arrays
-    ) -> float | None:
+    def _fit_with_loss_scale(self, name: str, client: Client, task: Task, start: Arrays) -> Logs:
         """Loss scaling skips steps until it finds a scale, which could take a small client's
         whole round. Such a client starts again from the scale that it reached."""
         scale, variable = self._optimizer.initial_scale, self._optimizer.dynamic_scale
         while True:
-            loss = self._fit(name, client, task, start)
+            logs = self._fit(name, client, task, start)
             reached = float(to_array(variable))
             if reached >= scale:
-                return loss
+                return logs
             if reached < _LEAST_LOSS_SCALE:
                 raise FloatingPointError("its gradients hold NaN or inf at every loss scale")
             if math.log2(scale / reached) <= 0.1 * self._count_steps():
-                return loss
+                return logs
             scale = reached
             assign_all(self._fresh)
             variable.assign(scale)
 
-    def _fit(self, name: str, client: Client, task: Task, start: Arrays) -> float | None:
+    def _fit(self, name: str, client: Client, task: Task, start: Arrays) -> Logs:
         # Randomness depends on these alone, not on who trained before, or in which process.
         digest = int.from_bytes(hashlib.sha256(name.encode()).digest()[:8], "big")
         rng = np.random.default_rng([task.seed, task.round, digest])
@@ -187,13 +187,14 @@ def _client_optimizer(model: keras.Model, weights: Weights, strategy: Strategy) 
     return outer, wrapper
 
 
-def evaluate(model: keras.Model, client: Client) -> dict[str, float]:
-    """The model's loss and metrics on the client's validation data; empty if it has none."""
+def evaluate(model: keras.Model, client: Client) -> Scores:
+    """The loss and metrics on the client's validation data, if any, and their weight in a mean."""
     if client.validation_data is None:
-        return {}
+        return {}, 0
     x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(client.validation_data)
     logs = model.evaluate(x, y, sample_weight=sample_weight, verbose=0, return_dict=True)
-    return {name: float(np.mean(keras.ops.convert_to_numpy(x))) for name, x in logs.items()}
+    rows = client.num_samples if is_data_set(x) else keras.tree.flatten(x)[0].shape[0]
+    return as_numbers(logs), int(rows)
 
 
 def _orders(client: Client, task: Task, rng: np.random.Generator) -> list[np.ndarray]:

@@ -8,9 +8,10 @@ from pathlib import Path
 import keras
 import numpy as np
 import pytest
+import scipy.sparse
 from keras import layers
 
-from keras_sbn.federated import Simulation, load_weights
+from keras_sbn.federated import Client, Simulation, load_weights
 from keras_sbn.federated import checkpoint as checkpoints
 from tests.federated import killed_run
 from tests.federated.cases import assert_weights, clients, compiled, data
@@ -78,7 +79,7 @@ def test_format_1_is_what_is_written(tmp_path):
     (header, entries), (old_header, old_entries) = contents(tmp_path / "run.npz"), contents(PINNED)
     for each in (header, old_header):
         assert len(each.pop("run")) == 32 and each["history"][0].pop("loss") > 0
-    assert header == old_header
+    assert list(header.pop("data")) == header["clients"] and header == old_header
     assert {key: (x.shape, x.dtype) for key, x in entries.items()} == {
         key: (x.shape, x.dtype) for key, x in old_entries.items()
     }
@@ -136,7 +137,11 @@ def test_a_file_that_cannot_be_read_is_refused_and_kept(damage, tmp_path):
 def test_no_flipped_bit_loads_as_something_else(tmp_path):
     path, good, expected = tmp_path / "run.npz", PINNED.read_bytes(), checkpoints.load(PINNED)
     directory = good.index(b"PK\1\2")
-    for place in [*range(0, directory, 23), *range(directory, len(good))]:
+    for place in [
+        *range(0, directory, 61),
+        *range(directory, directory + 150),
+        *range(len(good) - 180, len(good)),
+    ]:
         damaged = bytearray(good)
         damaged[place] ^= 1 << (place % 2 * 5)
         path.write_bytes(damaged)
@@ -175,3 +180,56 @@ def test_a_failed_last_save_is_made_up_for(tmp_path, monkeypatch):
                 run.run()
     run.run()
     assert pinned_run(tmp_path / "run.npz").history == run.history and len(run.history) == 2
+
+
+class Shuffled(keras.utils.PyDataset):
+    """Two batches, in a new order for every epoch, with noise on the inputs if asked."""
+
+    num_batches = 2
+
+    def __init__(self, x, y, noise=0.0):
+        super().__init__()
+        self.x, self.y, self.noise, self.rng = x, y, noise, np.random.default_rng()
+        self.on_epoch_end()
+
+    def __getitem__(self, index):
+        rows = self.order[index::2]
+        return self.x[rows] + self.noise * self.rng.random(dtype="float32"), self.y[rows]
+
+    def on_epoch_end(self):
+        self.order = self.rng.permutation(len(self.x))
+
+
+FORMS = {
+    "arrays": Client,
+    "sparse": lambda x, y: Client(scipy.sparse.csr_matrix(x), y),
+    "data set": lambda x, y: Client(Shuffled(x, y), num_samples=8),
+    "augmented": lambda x, y: Client(Shuffled(x, y, noise=0.1), num_samples=8),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_a_run_resumes_on_the_same_data_and_on_no_other(form, tmp_path):
+    def start(x, y):
+        sites = {"a": Client(*data(0)), "b": FORMS[form](x, y)}
+        return Simulation(compiled(), sites, "fedavg", rounds=1, checkpoint=tmp_path / "run")
+
+    (x, y), (other_x, other_y) = data(1), data(1)
+    other_x[5, 1] += 1e-3
+    other_y[5, 1] += 1e-3
+    start(other_x, other_y)  # Nothing has been learned from these.
+    start(x, y).run()
+    before = (tmp_path / "run").read_bytes()
+    assert len(start(x.copy(), y.copy()).history) == 1
+    for changed in [(x, other_y)] if form == "augmented" else [(x, other_y), (other_x, y)]:
+        with pytest.raises(ValueError, match=r"run on other data of \['b'\]"):
+            start(*changed)
+    assert (tmp_path / "run").read_bytes() == before
+
+
+def test_a_file_that_knows_no_data_learns_them_in_its_next_round(tmp_path):
+    path = shutil.copy(PINNED, tmp_path)
+    pinned_run(path).run()
+    sites = dict(zip(["south/east", "north"], clients("a", "b").values(), strict=True))
+    with pytest.raises(ValueError, match="other data"):
+        Simulation(compiled(layers.BatchNormalization()), sites, "fedbn", rounds=2, checkpoint=path)

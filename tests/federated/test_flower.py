@@ -35,7 +35,7 @@ class Grid:
         self.folder, self.nodes = folder, dict(enumerate(names, start=10))
         self.app = flower_client_app(lambda c: (make_model(), sites(names)[c.node_config["name"]]))
         self.tamper = lambda name, reply: reply
-        self.traffic, self.ids = [], itertools.count()
+        self.traffic, self.ids, self.waited = [], itertools.count(), 0
 
     def get_node_ids(self):
         return list(self.nodes)
@@ -45,6 +45,9 @@ class Grid:
         for message in reversed(messages):
             message.metadata.__dict__["_message_id"] = str(next(self.ids))
             node = message.metadata.dst_node_id
+            if self.nodes[node] is None:  # It is online, but never answers.
+                self.waited += timeout
+                continue
             config = {"name": self.nodes[node], "state": str(self.folder)}
             try:
                 reply = self.app(message, flwr.Context(1, node, config, flwr.RecordDict(), {}))
@@ -81,6 +84,8 @@ def test_sites_keep_their_state_through_a_lost_reply_and_a_restart(tmp_path):
     clients["b"].x = x
     expected.run()
     assert scores == expected.evaluate()
+    assert [server.history[i] for i in (0, 2)] == [expected.history[i] for i in (0, 2)]
+    assert "val_loss" in server.history[0]
     for name in "ab":
         model.load_weights(tmp_path / name / "model.weights.h5")
         assert_weights(model.get_weights(), expected.model_for(name).get_weights())
@@ -114,7 +119,8 @@ def test_sharing_nothing_and_fixed_statistics(strategy, tmp_path):
     assert server.evaluate() == expected.evaluate()
 
 
-def test_the_server_waits_for_a_site_that_a_later_round_chooses(tmp_path):
+def test_the_server_waits_for_a_site_that_a_later_round_chooses(tmp_path, monkeypatch):
+    monkeypatch.setattr("time.sleep", lambda seconds: None)
     expected = Simulation(compiled(), sites("ab"), "fedavg", rounds=1, fraction=0.5)
     expected.run()
     grid = Grid(tmp_path, "ab", compiled)
@@ -186,6 +192,7 @@ def test_rows_per_context_reach_the_server_and_are_checked(strategy, tmp_path):
     Simulation(expected, by_context(), strategy, rounds=1).run()
     shared = Strategy(strategy).shared_weights
     assert_weights(*([weight.numpy() for weight in shared(each)] for each in (model, expected)))
+    assert np.isnan(model.layers[2].moving_mean.numpy()).all() == (strategy == "silobn")
 
     def tamper(name, reply):
         if name == "a":
@@ -218,3 +225,59 @@ def test_an_app_takes_gpu_memory_on_demand_unless_told_otherwise(monkeypatch):
     flower_client_app(print)
     assert os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] == "false"
     assert os.environ["TF_FORCE_GPU_ALLOW_GROWTH"] == "false"
+
+
+def test_a_sites_exception_stays_in_its_own_log(tmp_path, caplog):
+    grid = Grid(tmp_path, "ab", compiled)
+    cells = {"a": "1.5", "b": "born 1961"}
+
+    def load(context):
+        return compiled(), Client(
+            np.full((8, 3), float(cells[context.node_config["name"]])), data(0)[1]
+        )
+
+    grid.app = flower_client_app(load)
+    server = FlowerServer(grid, compiled(), ["a", "b"], "fedavg", rounds=1)
+    with pytest.warns(UserWarning, match="client 'b': it failed: ValueError in `train`"):
+        server.run()
+    assert "1961" in caplog.text and "1961" not in repr(server.history)
+
+
+def test_a_resumed_run_refuses_a_site_with_other_data(tmp_path):
+    def start():
+        return FlowerServer(
+            grid, compiled(), ["a"], "fedavg", rounds=1, checkpoint=tmp_path / "run"
+        )
+
+    grid = Grid(tmp_path, "a", compiled)
+    start().run()
+    assert len(start().history) == 1
+    grid.app = flower_client_app(lambda context: (compiled(), Client(*data(9))))
+    with pytest.raises(ValueError, match=r"run on other data of \['a'\]"):
+        start()
+
+
+@pytest.mark.filterwarnings("ignore:Node", "ignore:Round")
+def test_a_node_is_heard_under_its_new_name_and_a_silent_one_is_not_waited_for_again(tmp_path):
+    model = compiled()
+    grid = Grid(tmp_path, "abc", lambda: model)
+    grid.nodes = {10: "a", 11: "b", 99: None}
+    server = FlowerServer(grid, compiled(), ["a", "b"], "fedavg", rounds=4, timeout=100)
+    server.run(until=1)
+    grid.nodes[11] = "c"  # It restarts between two rounds, and its update is not b's.
+    server.run(until=3)
+    grid.nodes[11] = "b"
+    server.run()
+    assert ["".join(record["clients"]) for record in server.history] == ["ab", "a", "a", "ab"]
+    assert grid.waited == 100 + 2 * 10
+
+
+def test_the_servers_callbacks_set_the_sites_learning_rate(tmp_path):
+    model, expected = compiled(), compiled()
+    server = FlowerServer(Grid(tmp_path, "a", compiled), model, ["a"], "fedavg", rounds=2)
+    for run in (server, Simulation(expected, sites("a"), "fedavg", rounds=2)):
+        run.run(callbacks=[keras.callbacks.LearningRateScheduler(lambda _, rate: rate / 4)])
+    assert_weights(model.get_weights(), expected.get_weights())
+    server = FlowerServer(Grid(tmp_path, "a", with_bn), with_bn(), ["a"], "fedbn", rounds=1)
+    with pytest.raises(ValueError, match="`restore_best_weights` must be False"):
+        server.run(callbacks=[keras.callbacks.EarlyStopping(restore_best_weights=True)])

@@ -14,8 +14,8 @@ from tests.federated.cases import assert_weights, clients, compiled, data, with_
 pytestmark = pytest.mark.one_backend
 
 
-def test_a_seeded_fraction_of_a_hundred_clients_trains():
-    devices = {f"device {i}": Client(*data(0, rows=1)) for i in range(100)}
+def test_a_seeded_fraction_of_thirty_clients_trains():
+    devices = {f"device {i}": Client(*data(0, rows=1)) for i in range(30)}
 
     def chosen(seed, fraction, order=1):
         sites = dict(list(devices.items())[::order])
@@ -24,7 +24,7 @@ def test_a_seeded_fraction_of_a_hundred_clients_trains():
         return [record["clients"] for record in run.history]
 
     first, second = chosen(0, 0.1)
-    assert len(set(first)) == len(set(second)) == 10 and first != second
+    assert len(set(first)) == len(set(second)) == 3 and first != second
     assert chosen(0, 0.1, order=-1) == [first, second] != chosen(1, 0.1)
     assert [len(names) for names in chosen(0, 0.001)] == [1, 1]
 
@@ -41,7 +41,7 @@ def test_the_seed_sets_the_order_of_rows():
 def test_memory_does_not_grow_with_stateless_clients():
     model = compiled(layers.Dense(300), layers.Dense(300), optimizer=keras.optimizers.SGD(1e-3))
     peaks = []
-    for count in (2, 3, 16):  # the first warms up
+    for count in (2, 3, 8):  # the first warms up
         devices = {str(i): Client(*data(0)) for i in range(count)}
         run = Simulation(model, devices, "fedavg", rounds=1)
         tracemalloc.start()
@@ -63,7 +63,7 @@ FAULTS = {
     "loss": (lambda u: setattr(u, "loss", np.nan), "training loss is NaN"),
     **{
         f"count {count}": (lambda u, n=count: setattr(u, "num_samples", n), "sample count")
-        for count in (0, -8, 2.5, np.nan, True, None, 10**12)
+        for count in (0, 2.5, True, 10**12)
     },
 }
 

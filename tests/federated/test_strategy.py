@@ -76,7 +76,7 @@ def test_local_statistics_carry_over_from_round_to_round():
     norm = layers.BatchNormalization(momentum=0.5)
     run = Simulation(compiled(norm), clients("a", "b"), "silobn", rounds=3)
     run.run()
-    run.model_for("b")
+    norm = run.model_for("b").layers[0]
     np.testing.assert_allclose(norm.moving_mean.numpy(), 0.875 * data(1)[0].mean(0), atol=1e-6)
 
 

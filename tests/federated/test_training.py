@@ -172,7 +172,8 @@ def test_the_model_works_after_the_last_client_fails():
     model, sites = with_bn(), clients("a")
     sites["b"] = Client(np.ones((8, 5), "float32"), sites["a"].y)
     with pytest.warns(UserWarning, match="client 'b'"):
-        Simulation(model, sites, "fedavg", rounds=1).run()
+        (run := Simulation(model, sites, "fedavg", rounds=1)).run()
+    assert_weights(run.model_for("a").get_weights(), model.get_weights())
     assert np.isfinite(model.evaluate(*data(0), verbose=0))
 
 
