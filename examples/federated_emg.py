@@ -27,7 +27,7 @@ STRATEGIES = {
     "fedavg-gn": federated.Strategy("fedavg-gn"),
     "fedavg-gn1": federated.Strategy("fedavg-gn", groups=1),
     "fedbn": federated.Strategy("fedbn"),
-    "fedwon": federated.Strategy("fedwon", all_convolutions=True),
+    "fedwon": federated.Strategy("fedwon"),
 }
 # The best under --validate.
 RATES = {"fedavg": 1.0, "fedavg-gn": 0.3, "fedavg-gn1": 0.1, "fedbn": 1.0, "fedwon": 1.0}
@@ -76,40 +76,41 @@ def train(run: Run, data: tuple[Any, ...], args: argparse.Namespace, rate: float
     clients = {str(s): federated.Client(x[own[s]], y[own[s]]) for s in trained}
     options = {"rounds": args.rounds, "batch_size": BATCH_SIZE, "local_epochs": 2, "seed": run.seed}
     simulation = federated.Simulation(model, clients, strategy, **options)
-    has_diverged = False  # which is a result too
-    while not has_diverged and (done := len(simulation.history)) < args.rounds:
-        model.optimizer.learning_rate = rate * (1 + np.cos(np.pi * done / args.rounds)) / 2
-        try:
-            simulation.run(until=done + 1, verbose=False)
-            run.trace("training loss", done + 1, simulation.history[-1]["loss"])
-            has_diverged = bool(simulation.history[-1]["rejected"])
-        except RuntimeError as error:
-            if "NaN or inf" not in str(error):
-                raise
-            has_diverged = True
+    cosine = keras.callbacks.LearningRateScheduler(
+        lambda done: float(rate * (1 + np.cos(np.pi * done / args.rounds)) / 2)
+    )
+    try:
+        simulation.run(verbose=False, callbacks=[cosine])
+        has_diverged = any(record["rejected"] for record in simulation.history)
+    except RuntimeError as error:
+        if "NaN or inf" not in str(error):
+            raise
+        has_diverged = True  # which is a result too
+    for record in simulation.history:
+        run.trace("training loss", record["round"], record["loss"])
+    global_weights = model.get_weights()
 
-    def score(name: str, subjects: np.ndarray, model_for: Any) -> None:
+    def score(name: str, subjects: np.ndarray, weights_for: Any) -> None:
         scored = (part == (VALIDATION if args.validate else TEST)) & np.isin(subject, subjects)
         logits = np.full((scored.sum(), model.output_shape[-1]), np.nan)
         for s in [] if has_diverged else subjects:
-            # All the rows each time, so that one compiled shape serves every subject.
+            # One model, and all the rows each time, so that it is compiled once.
+            model.set_weights(weights_for(s))
             rows = subject[scored] == s
-            logits[rows] = model_for(s).predict_on_batch(x[scored])[rows]
+            logits[rows] = model.predict_on_batch(x[scored])[rows]
         run.score(args.rounds, y[scored], logits, context=name)
 
-    def global_model(s: int) -> keras.Model:
-        simulation.run()  # no round is left, so this only loads the global weights
-        return model
+    def measured(s: int) -> list[np.ndarray]:
+        model.set_weights(global_weights)
+        try:
+            keras_sbn.recalibrate(model, x[own[s]], verbose=0)
+        except ValueError as refusal:
+            print(f"Subject {s} keeps the global model. {refusal}")
+        return model.get_weights()
 
-    def measured(s: int) -> keras.Model:
-        if run.method == "fedbn":
-            return simulation.model_for_new_site(x[own[s]])
-        keras_sbn.recalibrate(global_model(s), x[own[s]], verbose=0)
-        return model
-
-    score("trained", trained, lambda s: simulation.model_for(str(s)))
+    score("trained", trained, lambda s: simulation.model_for(str(s)).get_weights())
     if not args.validate:
-        score("new", new, global_model)
+        score("new", new, lambda s: global_weights)
         if run.method in ("fedavg", "fedbn"):
             score("new, measured", new, measured)
 

@@ -78,8 +78,9 @@ def train(
             simulation.run(until=end)
             for name, rows in test_rows.items():
                 if len(rows):
-                    x = data.x_test[rows]
-                    logits[rows] = simulation.model_for(name).predict(x, 250, verbose=0)
+                    # One model predicts for all, so that it is compiled once.
+                    model.set_weights(simulation.model_for(name).get_weights())
+                    logits[rows] = model.predict(data.x_test[rows], 250, verbose=0)
         except RuntimeError as error:
             if "no usable update" not in str(error) or "NaN or inf" not in str(error):
                 raise

@@ -129,8 +129,10 @@ def _normalized(model: keras.Model) -> list[layers.Layer]:
 
     The order of calls within a custom layer is unknown, so it stands for all that it holds.
     """
+    if not find_layers(model, layers.BatchNormalization):
+        return []
     if not is_graph(model):
-        return sublayers(model) if find_layers(model, layers.BatchNormalization) else []
+        return sublayers(model)
 
     def parts(operation: Any) -> list[Any]:
         return [operation, *sublayers(operation)] if isinstance(operation, layers.Layer) else []
