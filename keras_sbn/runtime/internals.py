@@ -86,6 +86,11 @@ def metrics_of_this_process(model: keras.Model) -> contextlib.AbstractContextMan
     return patched(model, "get_metrics_result", functools.partial(plain.get_metrics_result, model))
 
 
+def compile_arguments(model: keras.Model) -> dict[str, Any]:
+    """What `compile` was given, as objects. `get_compile_config` would serialize them."""
+    return dict(model._compile_config.config)
+
+
 def optimized_variables(optimizer: Any, variables: Sequence[Any] | None) -> list[tuple[int, Any]]:
     """`variables`, or all that `optimizer` was built for, each after its index among those."""
     variables = optimizer._trainable_variables if variables is None else variables

@@ -223,3 +223,10 @@ def test_both_runs_of_a_recomputed_call_show():
 
     keras.remat(step)(step(ops.convert_to_tensor(X).requires_grad_())).sum().backward()
     assert phases == [None, "first", "again"]
+
+
+def test_compile_arguments():
+    model, metrics = keras.Sequential(), [lambda y, found: found]
+    model.compile("sgd", "mse", metrics=metrics)
+    arguments = internals.compile_arguments(model)
+    assert (arguments["loss"], list(arguments["metrics"])) == ("mse", metrics)
