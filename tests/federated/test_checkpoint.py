@@ -233,3 +233,17 @@ def test_a_file_that_knows_no_data_learns_them_in_its_next_round(tmp_path):
     sites = dict(zip(["south/east", "north"], clients("a", "b").values(), strict=True))
     with pytest.raises(ValueError, match="other data"):
         Simulation(compiled(layers.BatchNormalization()), sites, "fedbn", rounds=2, checkpoint=path)
+
+
+def test_format_1_with_fingerprints_and_validation_resumes_on_its_data(tmp_path):
+    """The file is round 1 of this run."""
+
+    def start(second):
+        sites = {"north": Client(*data(0), validation_data=data(3)), "south": second}
+        return Simulation(compiled(), sites, "fedavg", rounds=2, checkpoint=path)
+
+    path = shutil.copy(PINNED.with_name("format_1_data.checkpoint"), tmp_path)
+    run = start(Client(Shuffled(*data(1), noise=0.1), num_samples=8))
+    assert run.evaluate()["north"]["loss"] == pytest.approx(run.history[0]["val_loss"], rel=1e-4)
+    with pytest.raises(ValueError, match=r"other data of \['south'\]"):
+        start(Client(Shuffled(*data(2), noise=0.1), num_samples=8))
