@@ -1,5 +1,7 @@
 """The papers' data sets from tensorflow-datasets."""
 
+import numpy as np
+
 from keras_sbn.datasets.dataset import SPLITS, Listing
 from keras_sbn.extras import import_extra
 
@@ -29,8 +31,11 @@ def list_tfds(name: str) -> Listing:
     for module in ("importlib_resources", "tensorflow"):
         import_extra(module, "datasets")
 
-    streams, info = tfds.load(_TFDS_NAMES[name], split=[*SPLITS], batch_size=-1, with_info=True)
-    splits = dict(zip(SPLITS, tfds.as_numpy(streams), strict=True))
+    streams, info = tfds.load(_TFDS_NAMES[name], split=[*SPLITS], batch_size=1024, with_info=True)
+    splits = {}
+    for split, stream in zip(SPLITS, streams, strict=True):
+        batches = list(tfds.as_numpy(stream))
+        splits[split] = {key: np.concatenate([b[key] for b in batches]) for key in batches[0]}
     return Listing(
         name,
         info.features["label"].names,
