@@ -1,7 +1,7 @@
-"""Checks of integer arguments. NumPy's integers count, and `True` does not."""
+"""Checks of numeric arguments. NumPy's integers count, and `True` does not."""
 
 import math
-from numbers import Integral
+from numbers import Integral, Real
 from typing import Any
 
 
@@ -29,3 +29,10 @@ def check_counts(**arguments: Any) -> None:
     """Raises unless each argument is a positive integer."""
     for name, value in arguments.items():
         check_count(name, value)
+
+
+def check_number(name: str, value: Any, most: float = math.inf) -> float:
+    """Returns `value` as a float, or raises unless it is a number from 0 to `most`."""
+    if not (isinstance(value, Real) and 0 <= float(value) <= most):
+        raise ValueError(f"`{name}` must be a number from 0 to {most}. Received: {name}={value!r}")
+    return float(value)

@@ -50,7 +50,7 @@ def sources(*left_out):
 def test_few_modules_name_a_backend():
     allowed = ["ops/backend", "runtime/", "layers/sbn/"]
     allowed += [f"federated/{name}" for name in ("epochs", "seeding", "hidden_state", "gpu_memory")]
-    for path in sources(*allowed, "adamatch/views"):
+    for path in sources(*allowed, "adamatch/views", "adamatch/zipped"):
         assert not FRAMEWORKS & {top for top, *_ in imports(path)}, path
         assert "backend.backend()" not in path.read_text(), path
 

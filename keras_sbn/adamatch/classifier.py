@@ -40,6 +40,12 @@ def takes_context(classifier: keras.Model) -> bool:
     return len(classifier.inputs) == 2
 
 
+def shape_of_rows(classifier: keras.Model) -> tuple[int | None, ...]:
+    """That of the input which is not the ids."""
+    inputs = [x for x in classifier.inputs if not may_hold_ids(x)] or classifier.inputs
+    return tuple(inputs[0].shape)
+
+
 def keeps_contexts_apart(classifier: keras.Model, *, contexts_differ: bool) -> bool:
     """Whether some rows' outputs in training are the same with and without the other rows.
 
@@ -78,7 +84,7 @@ def ends_in_softmax(classifier: keras.Model) -> bool:
     if (is_logits := gives_logits(classifier, None)) is not None:
         last = getattr(classifier.layers[-1], "activation", None)
         return not is_logits and last is not keras.activations.sigmoid
-    shape = max((x.shape for x in classifier.inputs), key=lambda shape: (len(shape), shape[-1]))
+    shape = shape_of_rows(classifier)
     noise = np.random.default_rng(0).uniform(size=(2, *(size or 32 for size in shape[1:])))
     inputs = pack(classifier, ops.convert_to_tensor(noise, "float32"), ops.zeros((2,), "int32"))
     output = ops.convert_to_numpy(to_logits(call_aside(classifier, inputs, False), False))

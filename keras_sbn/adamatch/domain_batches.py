@@ -8,23 +8,27 @@ import keras
 import numpy as np
 
 from keras_sbn.adamatch.views import make_view, wrap_keras_cv
-from keras_sbn.arguments import check_counts
+from keras_sbn.arguments import check_counts, check_integer
 from keras_sbn.runtime.host import to_host
 from keras_sbn.statistics.labels import check_labels
 
 _MOST_CLASSES = 10**6
+_PLAINLY_DIFFERENT = 20  # times as large. Sensors' gains differ by less, and units by more.
 
 
 class DomainBatches(keras.utils.PyDataset):
     """Pairs labelled source rows with unlabelled target rows, for `AdaMatch.fit`.
 
     Each set is read in shuffled passes of its own, which run on across epochs. So the lengths may
-    differ, every batch is full, and all rows of a set are used equally often.
+    differ, every batch is full, and all rows of a set are used equally often. Domains of which
+    one has values 20 times as large as another's are refused.
 
     Args:
         x_source: The source's inputs.
-        y_source: Their classes, as integers.
+        y_source: Their classes, as integers or one-hot.
         x_target: The target's inputs, without labels. None trains on the labelled rows alone.
+        source_contexts: With several source domains, each source row's context id. Every domain
+            then has an equal part of each batch.
         labelled_target: A few more target rows with their classes, `(x, y)`.
         batch_size: Source rows in a batch.
         target_batch_size: Unlabelled rows in a batch; by default three times `batch_size`.
@@ -55,6 +59,7 @@ class DomainBatches(keras.utils.PyDataset):
         y_source: Any,
         x_target: Any,
         *,
+        source_contexts: Any = None,
         labelled_target: tuple[Any, Any] | None = None,
         batch_size: int = 64,
         target_batch_size: int | None = None,
@@ -82,21 +87,30 @@ class DomainBatches(keras.utils.PyDataset):
         self._views = {name: wrap_keras_cv(v) for name, v in views.items() if v is not None}
 
         y_source = _check_labels("y_source", y_source, len(x_source))
-        self._labelled = [(x_source, y_source, _Order(len(x_source), batch_size, [seed, 0]))]
+        self._source = x_source, y_source
+        self._domains = _split_source(source_contexts, len(x_source), batch_size, seed)
+        self.source_contexts = [] if source_contexts is None else list(self._domains)
+        sets = {
+            "x_source" if source_contexts is None else f"source {id_}": x_source[_some(order.rows)]
+            for id_, order in self._domains.items()
+        }
+        self._labelled_target = self._unlabelled = None
         if labelled_target is not None:
             if not (isinstance(labelled_target, tuple | list) and len(labelled_target) == 2):
                 raise TypeError(
                     "`labelled_target` must be a pair `(x, y)`. "
                     f"Received: a {type(labelled_target).__name__}"
                 )
-            x = _check_rows("labelled_target", labelled_target[0], like=x_source)
-            y = _check_labels("labelled_target", labelled_target[1], len(x))
-            order = _Order(len(x), chosen["labelled_target_batch_size"], [seed, 1])
-            self._labelled.append((x, y, order))
-        self._unlabelled = None
+            x = sets["labelled_target"] = _check_rows(
+                "labelled_target", labelled_target[0], x_source
+            )
+            y = _check_labels("labelled_target", labelled_target[1], len(x), like=y_source)
+            order = _Order(np.arange(len(x)), chosen["labelled_target_batch_size"], [seed, 1])
+            self._labelled_target = x, y, order
         if x_target is not None:
-            x = _check_rows("x_target", x_target, like=x_source)
-            self._unlabelled = x, _Order(len(x), chosen["target_batch_size"], [seed, 2])
+            x = sets["x_target"] = _check_rows("x_target", x_target, like=x_source)
+            self._unlabelled = x, _Order(np.arange(len(x)), chosen["target_batch_size"], [seed, 2])
+        require_one_scale(sets)
 
     def __len__(self) -> int:
         return self._steps
@@ -105,8 +119,17 @@ class DomainBatches(keras.utils.PyDataset):
         if not 0 <= index < self._steps:
             raise IndexError(f"`index` must be from 0 to {self._steps - 1}. Received: {index}")
         step = self._epoch[0] * self._steps + index
-        parts = [(x[rows], y[rows]) for x, y, order in self._labelled for rows in [order.at(step)]]
-        images, labels = map(np.concatenate, zip(*parts, strict=True))
+        taken = [order.at(step) for order in self._domains.values()]
+        images, labels = (values[np.concatenate(taken)] for values in self._source)
+        marks = {"context": np.repeat(np.int32(list(self._domains)), [len(rows) for rows in taken])}
+        if self._labelled_target is not None:
+            x, y, order = self._labelled_target
+            rows = order.at(step)
+            marks["from_target"] = np.arange(len(labels) + len(rows)) >= len(labels)
+            marks["context"] = np.pad(marks["context"], (0, len(rows)))
+            images, labels = np.concatenate([images, x[rows]]), np.concatenate([labels, y[rows]])
+        if not self.source_contexts:
+            del marks["context"]
         batch = {"labelled": images}
         if self._unlabelled is not None:
             x, order = self._unlabelled
@@ -115,9 +138,7 @@ class DomainBatches(keras.utils.PyDataset):
             for name, view in self._views.items():
                 made = make_view(view, batch[key].astype("float32"))
                 batch[f"{key}_{name}"] = np.asarray(keras.ops.convert_to_numpy(made), "float32")
-        if len(parts) > 1:
-            batch["from_target"] = np.arange(len(labels)) >= len(parts[0][1])
-        return batch, labels
+        return batch | marks, labels
 
     def on_epoch_end(self) -> None:
         self._epoch[0] += 1
@@ -130,8 +151,9 @@ class DomainBatches(keras.utils.PyDataset):
 
     def check_labels(self, num_classes: int) -> None:
         """Raises if a label is beyond the classifier's outputs, which compiled code lets pass."""
-        for _, y, _ in self._labelled:
-            check_labels(y, num_classes, argument="DomainBatches")
+        check_labels(self._source[1], num_classes, argument="y_source")
+        if self._labelled_target is not None:
+            check_labels(self._labelled_target[1], num_classes, argument="labelled_target")
 
 
 def check_keys(batch: dict[str, Any]) -> None:
@@ -139,32 +161,72 @@ def check_keys(batch: dict[str, Any]) -> None:
     sets = ("labelled", "unlabelled")
     known = [
         *sets,
-        "from_target",
+        *("context", "from_target"),
         *(f"{key}_{view}" for key in sets for view in ("weak", "strong")),
     ]
     if set(batch) - set(known):
         raise ValueError(f"A batch's keys must be among {known}. Received: {list(batch)}")
 
 
-class _Order:
-    """An endless run of shuffled passes over `count` rows, cut into batches."""
+def require_one_scale(sets: Mapping[str, Any]) -> None:
+    """Refuses sets of rows in plainly different units, such as 0 to 1 beside 0 to 255."""
+    sizes = {
+        name: float(np.sqrt(np.mean(np.square(to_host(_some(x)), dtype="float64"))))
+        for name, x in sets.items()
+        if len(x) >= 4  # Fewer rows could all be quiet ones.
+    }
+    sizes = {name: size for name, size in sizes.items() if size}
+    if sizes and max(sizes.values()) > _PLAINLY_DIFFERENT * min(sizes.values()):
+        found = ", ".join(f"{size:.3g} in {name}" for name, size in sizes.items())
+        raise ValueError(
+            "The domains must be on one scale, since one network reads them all. Rescale them "
+            f"alike. Received: values with a root mean square of {found}"
+        )
 
-    def __init__(self, count: int, batch_size: int, seed: list[int]) -> None:
-        self.count, self.batch_size, self.seed = count, batch_size, seed
+
+def _some(rows: Any) -> Any:
+    """At most 1,000, spread evenly."""
+    return rows[:: len(rows) // 1000 + 1]
+
+
+class _Order:
+    """An endless run of shuffled passes over `rows`, cut into batches."""
+
+    def __init__(self, rows: np.ndarray, batch_size: int, seed: list[int]) -> None:
+        self.rows, self.batch_size, self.seed = rows, batch_size, seed
         self.passes: dict[int, np.ndarray] = {}
 
     def at(self, step: int) -> np.ndarray:
         start = step * self.batch_size
-        numbers, places = np.divmod(np.arange(start, start + self.batch_size), self.count)
+        numbers, places = np.divmod(np.arange(start, start + self.batch_size), len(self.rows))
         return np.concatenate([self._pass(n)[places[numbers == n]] for n in np.unique(numbers)])
 
     def _pass(self, number: int) -> np.ndarray:
         order = self.passes.get(number)
         if order is None:
-            order = np.random.default_rng([*self.seed, number]).permutation(self.count)
+            order = np.random.default_rng([*self.seed, number]).permutation(self.rows)
             # `fit` shuffles an epoch's batches, so it moves between a few passes.
             self.passes = {**dict(list(self.passes.items())[-3:]), number: order}
         return order
+
+
+def _split_source(contexts: Any, count: int, batch_size: int, seed: int) -> dict[int, _Order]:
+    """Each source domain's rows, and its part of a batch."""
+    if contexts is None:
+        return {0: _Order(np.arange(count), batch_size, [seed, 0])}
+    ids = to_host(contexts)
+    if ids.shape != (count,) or ids.dtype.kind not in "iu" or ids.min() < 0:
+        raise ValueError(
+            f"`source_contexts` must hold an integer from 0 for each of the {count} rows. "
+            f"Received: {ids.dtype} of shape {ids.shape}, starting with {ids.ravel()[:3]}"
+        )
+    domains = np.unique(ids).tolist()
+    check_integer("batch_size", batch_size, 2 * len(domains))  # One row has no variance.
+    parts = np.array_split(np.arange(batch_size), len(domains))
+    return {
+        id_: _Order(np.flatnonzero(ids == id_), len(part), [seed, 3, id_])
+        for id_, part in zip(domains, parts, strict=True)
+    }
 
 
 def _check_rows(name: str, x: Any, like: np.ndarray | None = None) -> np.ndarray:
@@ -188,11 +250,20 @@ def _check_rows(name: str, x: Any, like: np.ndarray | None = None) -> np.ndarray
     return x
 
 
-def _check_labels(name: str, y: Any, count: int) -> np.ndarray:
+def _check_labels(name: str, y: Any, count: int, like: np.ndarray | None = None) -> np.ndarray:
+    """Integers as `(count,)`, and one-hot labels as they are."""
     y = to_host(y)
-    if y.shape not in [(count,), (count, 1)]:
+    if y.shape[:1] != (count,) or y.ndim > 2:
         raise ValueError(
-            f"`{name}` must hold one class, not one-hot, for each of the {count} rows. "
+            f"`{name}` must hold a class for each of the {count} rows. "
             f"Received: labels of shape {y.shape}"
         )
-    return check_labels(y, _MOST_CLASSES, argument=name).astype("int32")
+    is_one_hot = y.size > count
+    classes = check_labels(y, y.shape[1] if is_one_hot else _MOST_CLASSES, argument=name)
+    y = y.astype("float32") if is_one_hot else classes.astype("int32")
+    if like is not None and y.shape[1:] != like.shape[1:]:
+        raise ValueError(
+            f"The labels of `{name}` must be in the form of `y_source`, both integers or both "
+            f"one-hot. Received: shapes {y.shape} and {like.shape}"
+        )
+    return y

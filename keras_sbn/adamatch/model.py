@@ -6,8 +6,7 @@ covers moving statistics, and the strong view is not learned. The whole step is 
 """
 
 import inspect
-from collections.abc import Callable
-from numbers import Real
+from collections.abc import Callable, Collection
 from typing import Any
 
 import keras
@@ -16,34 +15,43 @@ from keras.saving import deserialize_keras_object, serialize_keras_object
 
 from keras_sbn.adamatch import classifier as classifiers
 from keras_sbn.adamatch import pseudo_labels
-from keras_sbn.adamatch.domain_batches import DomainBatches, check_keys
-from keras_sbn.adamatch.views import KerasCvView, make_view, sources_of_noise, wrap_keras_cv
+from keras_sbn.adamatch.domain_batches import DomainBatches, check_keys, require_one_scale
+from keras_sbn.adamatch.views import (
+    KerasCvView,
+    default_view,
+    make_view,
+    sources_of_noise,
+    wrap_keras_cv,
+)
 from keras_sbn.adamatch.weight_average import WeightAverage, add_state
-from keras_sbn.arguments import check_counts, is_integer
+from keras_sbn.adamatch.zipped import count_sources, unzip
+from keras_sbn.arguments import check_counts, check_number, is_integer
 from keras_sbn.contexts.id_input import context_layers
-from keras_sbn.layers.augmentation.images import RandomShift, StrongAugmentation
 from keras_sbn.ops import Tensor, backend
+from keras_sbn.runtime.streaming import is_data_set, is_one_shot
 
 View = Callable[[Tensor], Tensor]
 
 
 @keras.saving.register_keras_serializable(package="keras_sbn")
 class AdaMatch(keras.Model):
-    """Trains a classifier on a labelled source domain and an unlabelled target domain.
+    """Trains a classifier on labelled source domains and an unlabelled target domain.
 
         loss = the source's mean loss on its weak and strong view
                + ramp * the target's loss on its confident guesses
 
-    Compile it with an optimizer, and fit it on `DomainBatches`. `predict` and `evaluate` take
-    target images and use the averaged weights, which `fit` also leaves in `classifier`.
+    Compile it with an optimizer, and fit it on `DomainBatches`, or on
+    `tf.data.Dataset.zip(source, target)`. `predict` and `evaluate` take target rows and use the
+    averaged weights, which `fit` also leaves in `classifier`.
 
     Args:
         classifier: A Functional or Sequential model to logits or a softmax. It may have a second
             input for context ids.
         total_steps: The length of the whole run. The ramp takes its first half.
         weak: The weak view: a layer, or a function of a float32 batch in `keras.ops`. By default
-            `RandomShift()`. With views of your own, the rows need not be images.
-        strong: The strong view, likewise. By default `StrongAugmentation()`.
+            `RandomShift()` for images, and a small shift in time for `(time, channels)` signals.
+        strong: The strong view, likewise. By default `StrongAugmentation()` for images, and
+            `SignalAugmentation()` for signals.
         threshold: A guess is kept if its probability is at least this times the source rows' mean
             top probability.
         target_weight: The weight of the target's loss at the top of the ramp.
@@ -54,7 +62,8 @@ class AdaMatch(keras.Model):
             True if a stateless layer of yours mixes rows.
         average_momentum: Momentum of the weight average. It starts at `step / (step + 9)`, so
             short runs need no other setting. 0 keeps the latest weights.
-        source_context: The id that the classifier's context input gets for source rows.
+        source_context: The id that the classifier's context input gets for source rows. Several
+            zipped sources count up from it.
         target_context: The id that it gets for target rows.
         seed: Seeds the interpolation and the default views.
 
@@ -112,18 +121,17 @@ class AdaMatch(keras.Model):
         self.classifier = classifier
         self._is_softmax = classifiers.ends_in_softmax(classifier)
         self.total_steps = int(total_steps)
-        if weak is None:
-            weak = RandomShift(seed=seeds[0], dtype="float32")
-        if strong is None:
-            strong = StrongAugmentation(seed=seeds[1], dtype="float32")
+        rank = len(classifiers.shape_of_rows(classifier))
+        weak = default_view("weak", rank, seeds[0]) if weak is None else weak
+        strong = default_view("strong", rank, seeds[1]) if strong is None else strong
         self._weak, self._strong = wrap_keras_cv(weak), wrap_keras_cv(strong)
         self._sources_of_noise = [*sources_of_noise(weak), *sources_of_noise(strong)]
-        self.threshold = _number("threshold", threshold, 1)
-        self.target_weight = _number("target_weight", target_weight, float("inf"))
+        self.threshold = check_number("threshold", threshold, 1)
+        self.target_weight = check_number("target_weight", target_weight)
         self.align = bool(align)
-        self.alignment_momentum = _number("alignment_momentum", alignment_momentum, 1)
+        self.alignment_momentum = check_number("alignment_momentum", alignment_momentum, 1)
         self.interpolate = interpolate
-        self.average_momentum = _number("average_momentum", average_momentum, 1)
+        self.average_momentum = check_number("average_momentum", average_momentum, 1)
         self.source_context, self.target_context = int(source_context), int(target_context)
         self.seed = seed
 
@@ -139,7 +147,7 @@ class AdaMatch(keras.Model):
     def compile(self, optimizer: Any = "rmsprop", loss: Any = None, **kwargs: Any) -> None:
         """As in Keras. `loss` applies to the labelled rows' logits, by default cross-entropy."""
         if loss is None:
-            loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+            loss = pseudo_labels.cross_entropy
         if not all(map(_takes_logits, keras.tree.flatten(loss))):
             raise ValueError(
                 "`loss` gets logits, also from a classifier that ends in a softmax: leave it out, "
@@ -162,12 +170,32 @@ class AdaMatch(keras.Model):
         """Keras's `fit`. It goes on from the latest weights, and ends with `apply_average`."""
         if isinstance(x, DomainBatches):
             x.check_labels(self.num_classes)
+            self._check_sources(x.source_contexts)
             on_host = {n: v for n, v in self._views().items() if isinstance(v, KerasCvView)}
             x = x.with_views(on_host) if on_host else x
+        elif is_data_set(x) and not is_one_shot(x):
+            if count := count_sources(x):
+                contexts = range(self.source_context, self.source_context + count)
+                self._check_sources(contexts if count > 1 else ())
+                x = unzip(x, contexts, self.num_classes)
+            first, *_ = next(iter(x), [None])
+            if isinstance(first, dict):
+                require_one_scale({k: first[k] for k in ("labelled", "unlabelled") if k in first})
         self._resume()
         history = super().fit(x, *args, **kwargs)
         self.apply_average()
         return history
+
+    def _check_sources(self, contexts: Collection[int]) -> None:
+        """Raises unless the ids of several sources suit the classifier."""
+        if not contexts or not classifiers.takes_context(self.classifier):
+            return
+        _check_contexts(self.classifier, source_contexts=max(contexts))
+        if self.target_context in contexts:
+            raise ValueError(
+                f"The sources have the ids {list(contexts)}, so `target_context` must be another, "
+                f"such as {max(contexts) + 1}. Received: target_context={self.target_context}"
+            )
 
     def train_on_batch(self, *args: Any, **kwargs: Any) -> Any:
         self._resume()
@@ -189,8 +217,8 @@ class AdaMatch(keras.Model):
         if training:
             raise ValueError(
                 "AdaMatch trains on batches that hold both domains: pass `fit` a "
-                '`DomainBatches(x_source, y_source, x_target)`, or batches `({"labelled": ..., '
-                '"unlabelled": ...}, labels)`.'
+                "`DomainBatches(x_source, y_source, x_target)`, a zipped tf.data set, or batches "
+                '`({"labelled": ..., "unlabelled": ...}, labels)`.'
             )
         if not keras.tree.is_nested(inputs):
             inputs = classifiers.pack(self.classifier, inputs, _ids(inputs, self.target_context))
@@ -203,6 +231,8 @@ class AdaMatch(keras.Model):
         check_keys(batch)
         images = self._both_views(batch, "labelled")
         context = _ids(batch["labelled"], self.source_context)
+        if "context" in batch:
+            context = ops.cast(ops.reshape(batch["context"], (-1,)), "int32")
         if "from_target" in batch:
             from_target = ops.cast(batch["from_target"], "bool")
             context = backend.where(from_target, self.target_context, context)
@@ -330,12 +360,6 @@ def _takes_logits(loss: Any) -> bool:
         return bool(loss.get_config().get("from_logits", True))
     option = inspect.signature(loss).parameters.get("from_logits") if callable(loss) else None
     return callable(loss) and (option is None or option.default is not False)
-
-
-def _number(name: str, value: Any, most: float) -> float:
-    if not (isinstance(value, Real) and 0 <= float(value) <= most):
-        raise ValueError(f"`{name}` must be a number from 0 to {most}. Received: {name}={value!r}")
-    return float(value)
 
 
 def _check_contexts(classifier: keras.Model, **ids: Any) -> None:

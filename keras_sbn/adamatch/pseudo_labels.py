@@ -2,9 +2,18 @@
 
 import math
 
+import keras
 from keras import ops
 
 from keras_sbn.ops import Tensor
+
+
+@keras.saving.register_keras_serializable(package="keras_sbn")
+def cross_entropy(labels: Tensor, logits: Tensor) -> Tensor:
+    """The default loss of the labelled rows. Their labels are integers or one-hot."""
+    if len(labels.shape) == 2 and labels.shape[1] != 1:
+        return keras.losses.categorical_crossentropy(labels, logits, from_logits=True)
+    return keras.losses.sparse_categorical_crossentropy(labels, logits, from_logits=True)
 
 
 def align(target: Tensor, source_mean: Tensor, target_mean: Tensor) -> Tensor:

@@ -8,6 +8,18 @@ from typing import Any
 import keras
 import numpy as np
 
+from keras_sbn.layers import RandomShift, SignalAugmentation, StrongAugmentation
+
+
+def default_view(name: str, rank: int, seed: int | None) -> keras.Layer:
+    """The "weak" or "strong" view of signals if a batch has three axes, and otherwise of images."""
+    options: dict[str, Any] = {"seed": seed, "dtype": "float32"}
+    if rank != 3:
+        return RandomShift(**options) if name == "weak" else StrongAugmentation(**options)
+    if name == "weak":
+        options |= {"shift": 0.1, "gain": 0, "noise": 0, "mask": 0}
+    return SignalAugmentation(**options)
+
 
 def make_view(view: Callable[..., Any], images: Any) -> Any:
     """Applies a layer, in training mode, or a plain function."""

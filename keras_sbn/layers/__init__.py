@@ -1,6 +1,7 @@
 """The package's layers. Each is also a name of `keras_sbn` itself."""
 
 from keras_sbn.layers.augmentation.images import RandomShift, StrongAugmentation
+from keras_sbn.layers.augmentation.signals import SignalAugmentation
 from keras_sbn.layers.kmeans_assignment import KMeansAssignment
 from keras_sbn.layers.mixture_normalization import MixtureNormalization
 from keras_sbn.layers.mode_normalization import ModeNormalization
@@ -12,6 +13,7 @@ __all__ = [
     "MixtureNormalization",
     "ModeNormalization",
     "RandomShift",
+    "SignalAugmentation",
     "StrongAugmentation",
     "SupervisedBatchNormalization",
     "WSConv1D",

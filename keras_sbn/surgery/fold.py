@@ -19,7 +19,7 @@ from keras_sbn.graph.inlining import inline, origin
 from keras_sbn.graph.opening import hidden_layers
 from keras_sbn.graph.rewriter import Draft
 from keras_sbn.graph.steps import Graph, Step, is_graph, needed
-from keras_sbn.layers.augmentation.images import ImageAugmentation
+from keras_sbn.layers.augmentation.base import Augmentation
 from keras_sbn.layers.folded_batch_normalization import FoldedBatchNormalization
 from keras_sbn.layers.kmeans_assignment import KMeansAssignment
 from keras_sbn.layers.position_embedding import PositionEmbedding
@@ -75,7 +75,7 @@ def fold(model: keras.Model, context: int | str | None = None) -> keras.Model:
     hidden = hidden_layers(model)
     with custom_objects(model):
         replacements: dict[Any, Any] = {old: _stock_layer(old, old in hidden) for old in found}
-    replacements.update(dict.fromkeys(find_layers(model, ImageAugmentation)))  # idle at inference
+    replacements.update(dict.fromkeys(find_layers(model, Augmentation)))  # idle at inference
 
     graph = inline(model)
     for step in graph.steps:

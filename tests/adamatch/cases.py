@@ -20,12 +20,13 @@ def strong(x):
     return 0.7 * x - 0.5 * x * x
 
 
-def classifier(norm="bn", activation=None, dropout=0.0):
+def classifier(norm="bn", activation=None, dropout=0.0, contexts=2):
     """A norm and a dense layer, so that NumPy can follow."""
     inputs = x = keras.Input((FEATURES,), name="x")
     if norm == "sbn":
         inputs = [x, keras.Input((), dtype="int32", name="context")]
-        x = SupervisedBatchNormalization(2, prior_scaling=False, momentum=0.5, name="norm")(inputs)
+        options = {"prior_scaling": False, "momentum": 0.5, "name": "norm"}
+        x = SupervisedBatchNormalization(contexts, **options)(inputs)
     elif norm == "bn":
         x = layers.BatchNormalization(momentum=0.5, name="norm")(x)
     x = layers.Dropout(dropout)(x) if dropout else x

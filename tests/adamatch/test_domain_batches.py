@@ -6,7 +6,7 @@ from tests.adamatch import cases
 
 pytestmark = pytest.mark.one_backend
 
-SOURCE, LABELS, TARGET = np.arange(10.0)[:, None], np.arange(10) % 3, 100 + np.arange(7.0)[:, None]
+SOURCE, LABELS, TARGET = np.arange(10.0)[:, None], np.arange(10) % 3, 20 + np.arange(7.0)[:, None]
 
 
 def epochs(batches, count):
@@ -34,6 +34,16 @@ def test_labelled_target_rows_are_marked():
     assert x["labelled"][8:].ravel().tolist() == [-1, -1] and y[8:].tolist() == [7, 7]
 
 
+def test_each_source_has_an_equal_part_of_a_batch():
+    ids = np.where(np.arange(10) < 8, 0, 3)
+    batches = DomainBatches(SOURCE, np.eye(3)[LABELS], TARGET, source_contexts=ids, batch_size=8)
+    x, y = zip(*epochs(batches, 2), strict=True)
+    rows = np.ravel([batch["labelled"] for batch in x]).astype(int)
+    np.testing.assert_array_equal(np.ravel([batch["context"] for batch in x]), ids[rows])
+    np.testing.assert_array_equal(np.concatenate(y), np.eye(3)[LABELS[rows]])
+    assert np.bincount(rows).tolist() == [2] * 8 + [8] * 2
+
+
 def test_views_made_on_the_host_replace_the_models():
     xs, ys, xt = cases.domains()
     views = {"weak": cases.weak, "strong": cases.strong}
@@ -51,7 +61,12 @@ def test_views_made_on_the_host_replace_the_models():
         ({"x_target": TARGET[:0]}, "at least one row"),
         ({"x_target": np.array([[0], [np.nan]])}, "row 1"),
         ({"y_source": LABELS[:9]}, "each of the 10 rows"),
-        ({"y_source": np.eye(3)[LABELS]}, "not one-hot"),
+        ({"y_source": 2 * np.eye(3)[LABELS]}, "as integers or one-hot"),
+        ({"labelled_target": (TARGET, np.eye(7))}, "both integers or both one-hot"),
+        ({"x_target": SOURCE / 255}, "one scale.*5.34 in x_source, 0.0209 in x_target"),
+        ({"x_target": SOURCE, "labelled_target": (255 * SOURCE, LABELS)}, "one scale"),
+        ({"source_contexts": LABELS[:9]}, "`source_contexts` must hold.*10 rows"),
+        ({"source_contexts": LABELS, "batch_size": 5}, "`batch_size`.*at least 6"),
         ({"y_source": LABELS - 1}, "labels from 0"),
         ({"y_source": LABELS.astype(str)}, "labels from 0"),
         ({"labelled_target": TARGET}, "a pair"),

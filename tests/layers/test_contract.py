@@ -86,6 +86,12 @@ CASES = [
         shape=(3, 6, 4),
         free_axes=(1, 2),
     ),
+    Case(
+        keras_sbn.SignalAugmentation,
+        {"shift": 0.5, "gain": 0.1, "noise": 0.2, "mask": 0.4, **VIEW},
+        shape=(3, 6),
+        free_axes=(1,),
+    ),
     Case(ScopedBatchNormalization, {"num_contexts": 3, **AFFINE}, context=True),
     Case(FoldedBatchNormalization, AFFINE),
     Case(Removed),

@@ -1,1 +1,1 @@
-"""The weak and strong views of images that AdaMatch trains on."""
+"""The weak and strong views that AdaMatch trains on."""
