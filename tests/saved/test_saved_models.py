@@ -18,7 +18,7 @@ from tests.running import BACKEND
 from tests.saved.write import INPUTS
 from tests.saved.write_context_model import LATER, LATER_LABELS
 from tests.saved.write_custom_layers import Holder
-from tests.saved.write_training import IMAGES, LABELS
+from tests.saved.write_training import IMAGES, LABELS, SIGNALS
 
 HERE = Path(__file__).parent
 TARGETS = np.zeros((6, 12), "float32")
@@ -49,6 +49,12 @@ def test_format_1_of_adamatch():
     assert (config["threshold"], config["total_steps"]) == (0.8, 4)
     assert config["weak"]["config"]["max_shift"] == 2
     assert config["strong"]["config"]["blur"] == 0.25
+
+
+def test_format_1_of_adamatch_on_signals():
+    model, _ = assert_opens_whole(HERE / "format_1_adamatch_on_signals", SIGNALS, LABELS)
+    weak = model.get_config()["weak"]["config"]
+    assert (weak["shift"], weak["gain"]) == (0.1, 0)
 
 
 def test_format_1_of_a_vit_with_gradient_clipping():

@@ -12,6 +12,7 @@ from tests.layers.sbn.cases import normal
 from tests.saved.write import record
 
 IMAGES = normal((6, 8, 8, 3))
+SIGNALS = IMAGES[:, 0]
 LABELS = np.arange(6) % 3
 
 
@@ -23,6 +24,16 @@ def adamatch():
     model = keras_sbn.AdaMatch(classifier, 4, weak=weak, strong=strong, threshold=0.8, seed=0)
     model.compile(keras.optimizers.SGD(0.1, momentum=0.9))
     model.fit(keras_sbn.DomainBatches(IMAGES, LABELS, IMAGES + 1, batch_size=2), verbose=0)
+    return model
+
+
+def adamatch_on_signals():
+    classifier = keras.Sequential(
+        [keras.Input((8, 3)), layers.GlobalMaxPooling1D(), layers.Dense(3)]
+    )
+    model = keras_sbn.AdaMatch(classifier, 4, seed=0)
+    model.compile(keras.optimizers.SGD(0.1, momentum=0.9))
+    model.fit(keras_sbn.DomainBatches(SIGNALS, LABELS, SIGNALS + 1, batch_size=2), verbose=0)
     return model
 
 
@@ -40,3 +51,4 @@ def clipped_vit():
 if __name__ == "__main__":
     for build in (adamatch, clipped_vit):
         record(build(), IMAGES, Path(sys.argv[1]) / f"format_1_{build.__name__}")
+    record(adamatch_on_signals(), SIGNALS, Path(sys.argv[1]) / "format_1_adamatch_on_signals")
