@@ -77,7 +77,9 @@ def adapt(knowledge: Knowledge, x: Any, context: Any, y: Any) -> dict[Name, Chan
     return changes
 
 
-def update(knowledge: Knowledge, windows: Windows, x: Any, context: Any) -> dict[Name, Change]:
+def update(
+    knowledge: Knowledge, windows: Windows, x: Any, context: Any, y: Any
+) -> dict[Name, Change]:
     changes = {}
     for name, parts in _by_name(knowledge.table, x, context, None):
         own, dropped = knowledge.table.own_id(name), 0

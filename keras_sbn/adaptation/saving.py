@@ -1,19 +1,18 @@
 """What a file holds of a `ContextModel` beside its network. No row of data is ever among it.
 
-Format 1 keeps these arrays as the model's own entry in the weights file, so that they travel with
-`save` and `save_weights` alike. `tests/saved/context_model_1.keras` pins it.
+These arrays are the model's own entry in the weights file, so that they travel with `save` and
+`save_weights` alike. `tests/saved/context_model_*.keras` pin the formats.
 
-    header        UTF-8 JSON as bytes: "format", "names" and "rows" by id, "pooled", "by_context"
-                  by layer, and "from_logits", which is null if there is no reference
-    shares, mean, variance, scatter, usual_variance, contrasts
-                  the fields of the `Reference`, if there is one
-
-An ONNX export has the first four keys of the header, and the name of its id "input", as JSON under
-the metadata key "keras_sbn.contexts".
+    header        UTF-8 JSON as bytes: "format", "names" and "rows" by id, "pooled", and
+                  "by_context" by layer. Format 2 adds the "stale" ids, "lineage" and "origin" as in
+                  `Table`, the SBN layers' "widths", and whether there is a "head".
+    any other     the arrays of the `Reference`, if there is one. Format 1 has its "from_logits" in
+                  the header.
 """
 
+import contextlib
 import json
-import os
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import keras
@@ -22,59 +21,87 @@ import numpy as np
 from keras_sbn.adaptation.knowledge import Knowledge
 from keras_sbn.adaptation.reference import Reference
 from keras_sbn.contexts.table import Table
-from keras_sbn.extras import import_extra
+from keras_sbn.runtime.host import assign, to_host
 
-FORMAT = 1
-_ARRAYS = ("shares", "mean", "variance", "scatter", "usual_variance", "contrasts")
+FORMAT = 2
 
 
-def save(knowledge: Knowledge, store: Any) -> None:
-    reference = knowledge.reference
-    header = _describe(knowledge.table) | {
+def to_arrays(knowledge: Knowledge) -> dict[str, np.ndarray]:
+    table, reference = knowledge.table, knowledge.reference
+    header = {
+        "format": FORMAT,
+        "names": table.names,
+        "rows": table.rows.tolist(),
+        "pooled": table.pooled,
         "by_context": knowledge.by_context.tolist(),
-        "from_logits": None if reference is None else reference.from_logits,
+        "stale": np.flatnonzero(table.stale).tolist(),
+        "lineage": table.lineage,
+        "origin": table.origin,
+        "widths": _widths(table),
+        "head": table.head is not None,
     }
-    store["header"] = np.frombuffer(json.dumps(header).encode(), "uint8")
-    for key in _ARRAYS * (reference is not None):
-        store[key] = getattr(reference, key)
+    arrays = (
+        {}
+        if reference is None
+        else {k: np.array(getattr(reference, k)) for k in Reference.__annotations__}
+    )
+    return arrays | {"header": np.frombuffer(json.dumps(header).encode(), "uint8")}
 
 
-def load(knowledge: Knowledge, model: keras.Model, store: Any) -> None:
-    """Keras calls this before it loads the layers, so their tables get the file's size in time."""
-    if "header" not in store.keys():  # noqa: SIM118 (Keras's store is no mapping)
+def load(knowledge: Knowledge, model: keras.Model, arrays: Mapping[str, Any]) -> None:
+    """Must come before the layers are loaded, since it gives their tables the file's size."""
+    table, arrays = knowledge.table, {key: np.array(value) for key, value in arrays.items()}
+    if "header" not in arrays:
         raise ValueError(
             "The file is not a ContextModel's. A plain model's goes to `model.network`."
         )
-    header = json.loads(np.asarray(store["header"]).tobytes())
-    if header["format"] != FORMAT:
+    header = json.loads(arrays.pop("header").tobytes())
+    if header["format"] not in (1, FORMAT):
         raise ValueError(
             f"The file holds a ContextModel of format {header['format']}, and this version of "
-            f"keras_sbn reads format {FORMAT}."
+            f"keras_sbn reads formats 1 and {FORMAT}."
+        )
+    if header["format"] == 1:
+        header |= {"stale": [], "lineage": None, "origin": None, "head": False}
+        header["widths"] = _widths(table)  # The layers check them as they load.
+        arrays |= {"from_logits": np.array(header["from_logits"])} if arrays else {}
+    if header["widths"] != _widths(table) or len(header["by_context"]) != len(header["widths"]):
+        raise ValueError("The file holds a ContextModel with other normalization layers.")
+    if header["head"] and table.head is None:
+        raise ValueError(
+            "The file holds a classifier for each context, which this model would lose. Build it "
+            "with `per_context_head=True`."
         )
     reference = None
-    if header["from_logits"] is not None:
-        arrays = {key: np.array(store[key]) for key in _ARRAYS}
-        reference = Reference(**arrays, from_logits=header["from_logits"])
-    fits = reference is None or reference.mean.shape[1] == len(knowledge.passes.epsilon)
-    if not fits or len(header["by_context"]) != len(knowledge.table.contexts.layers):
-        raise ValueError("The file holds a ContextModel with other normalization layers.")
-    with knowledge.table.resized(model, len(header["names"])):
-        knowledge.reference, knowledge.by_context = reference, np.array(header["by_context"])
-    knowledge.table.rename(header["names"], header["pooled"])
-    knowledge.table.rows = np.array(header["rows"])
+    if arrays:
+        reference = Reference(**arrays | {"from_logits": bool(arrays["from_logits"])})
+    with table.resized(model, len(header["names"])):
+        knowledge.reference, knowledge.by_context = reference, np.array(header["by_context"], bool)
+    table.rename(header["names"], header["pooled"])
+    table.rows = np.array(header["rows"])
+    table.stale = np.isin(np.arange(len(table.names)), header["stale"])
+    table.lineage, table.origin = header["lineage"], header["origin"]
+    table.before_fit, table.stamp = {}, {}
 
 
-def add_onnx_names(table: Table, path: str | os.PathLike) -> None:
-    onnx = import_extra("onnx", "onnx")
-    graph = onnx.load(os.fspath(path), load_external_data=False)
-    contexts = table.contexts
-    place = [x is contexts.ids for x in keras.tree.flatten(contexts.inputs)].index(True)
-    inputs = [x.name for x in graph.graph.input]
-    name = contexts.ids.name if contexts.ids.name in inputs else inputs[place]
-    text = json.dumps(_describe(table) | {"input": name})
-    graph.metadata_props.add(key="keras_sbn.contexts", value=text)
-    onnx.save(graph, os.fspath(path))
+@contextlib.contextmanager
+def whole_or_not_at_all(knowledge: Knowledge, model: keras.Model) -> Iterator[None]:
+    """If loading fails in the block, the model gets back its weights, contexts and optimizer."""
+    facts = vars(knowledge).copy()
+    values = [to_host(variable).copy() for variable in _optimizer_state(model)]
+    try:
+        with knowledge.table.restoring(model, model.variables):
+            yield
+    except BaseException:
+        vars(knowledge).update(facts)
+        for variable, value in zip(_optimizer_state(model), values, strict=True):
+            assign(variable, value)
+        raise
 
 
-def _describe(table: Table) -> dict[str, Any]:
-    return dict(format=FORMAT, names=table.names, rows=table.rows.tolist(), pooled=table.pooled)
+def _widths(table: Table) -> list[int]:
+    return [layer.moving_mean.shape[1] for layer in table.contexts.layers]
+
+
+def _optimizer_state(model: keras.Model) -> list[keras.Variable]:
+    return getattr(getattr(model, "optimizer", None), "variables", [])

@@ -12,10 +12,12 @@ import keras
 import numpy as np
 
 from keras_sbn.adaptation.batches import LEAST_GROUP, ContextBatches
+from keras_sbn.adaptation.input_units import set_input_units
 from keras_sbn.adaptation.knowledge import Knowledge
 from keras_sbn.adaptation.measuring import Measuring
 from keras_sbn.adaptation.referencing import take_reference
 from keras_sbn.adaptation.training_data import KEPT_VALUES, TrainingRows, row_shapes, values_per_row
+from keras_sbn.contexts import states
 from keras_sbn.contexts.id_input import SBN
 from keras_sbn.contexts.resizing import tables
 from keras_sbn.runtime import processes
@@ -106,6 +108,10 @@ class Settling(keras.callbacks.Callback):
         self._sample: list[Batch] = []
         self._counts = np.zeros(len(self._table.names), int)  # The training rows by id.
 
+    def on_train_begin(self, logs: Any = None) -> None:
+        set_input_units(self._table, self._rows.read)
+        states.before_training(self._table, is_trained=self._knowledge.reference is not None)
+
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
         self._has_stepped, self._mark = True, None
 
@@ -150,6 +156,7 @@ class Settling(keras.callbacks.Callback):
                 value[followers] = value[table.pooled]
                 assign(weight, value)
         table.mark_measured(rows)
+        states.carry_over(table, rows)
         # With one context in training, the weights have seen no more than under plain BN.
         if np.count_nonzero(rows[named]) > 1:
             self._knowledge.by_context[is_trained] = True

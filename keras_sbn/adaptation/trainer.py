@@ -15,6 +15,7 @@ from keras_sbn.adaptation import scoring, training_data
 from keras_sbn.adaptation.adapting import Windows
 from keras_sbn.adaptation.batches import ContextBatches
 from keras_sbn.adaptation.blocks import Steps
+from keras_sbn.adaptation.input_units import set_input_units
 from keras_sbn.adaptation.knowledge import Knowledge
 from keras_sbn.adaptation.referencing import take_reference
 from keras_sbn.adaptation.settling import Leading, Need, Settler, Settling
@@ -206,6 +207,7 @@ class ContextTrainer(keras.Model):
         """
         self.settle()
         rows = self._training_rows(x, y, context, check_count("batch_size", batch_size))
+        set_input_units(self.context_table, rows.read)
         take_reference(self._knowledge, rows.read, getattr(self, "loss", None), rows.most_rows)
 
     @contextlib.contextmanager

@@ -14,6 +14,7 @@ from keras_sbn.graph.finding import describe, find_layers, sublayers
 from keras_sbn.graph.inlining import Entry, inline
 from keras_sbn.graph.inputs import made_up, same_values
 from keras_sbn.graph.steps import Graph, Step, is_graph, match, needed, replay, without_inputs
+from keras_sbn.layers.context_head import ContextHead
 from keras_sbn.layers.sbn.layer import SupervisedBatchNormalization
 from keras_sbn.ops import Tensor
 from keras_sbn.runtime import internals
@@ -30,6 +31,7 @@ class Readers(NamedTuple):
     ids: KerasTensor
     layers: list[SBN]
     others: list[Any]
+    head: ContextHead | None
 
 
 class Contexts(NamedTuple):
@@ -40,10 +42,16 @@ class Contexts(NamedTuple):
     layers: list[SBN]
     model: keras.Model
     optional: Collection[str]  # The names of the inputs that may be None.
+    head: ContextHead | None = None
+
+    @property
+    def readers(self) -> list[SBN | ContextHead]:
+        """The layers with a row of weights per context. The head may be the only one."""
+        return [*self.layers, *([] if self.head is None else [self.head])]
 
     @property
     def size(self) -> int:
-        return self.layers[0].num_contexts
+        return self.readers[0].num_contexts
 
     @property
     def data_inputs(self) -> Any:
@@ -153,7 +161,7 @@ def build_contexts(model: keras.Model) -> Contexts:
         with contextlib.suppress(Exception), keras.StatelessScope():  # Zeros need not be valid.
             model(zeros, training=training)
     found = find_contexts(model)
-    if not found.layers[0].built:
+    if not found.readers[0].built:
         raise ValueError(f"No norm in {describe(model)} has run yet. Call it on a batch first.")
     return found
 
@@ -167,7 +175,7 @@ def contexts_of(graph: Graph, model: keras.Model) -> Contexts:
             f"(N, 1), that its SBN layers read. {describe(model)} has: {list(readers) or 'none'}. "
             "Contexts given by k-means or by memberships cannot be extended."
         )
-    ((ids, layers, others),) = readers.values()
+    ((ids, layers, others, head),) = readers.values()
     if others:
         raise ValueError(
             f"Only SBN layers may read the id input '{ids.name}' of `model`, since no other layer "
@@ -178,7 +186,7 @@ def contexts_of(graph: Graph, model: keras.Model) -> Contexts:
             "The SBN layers of `model` must agree on `num_contexts`. "
             f"Received: { {layer.name: layer.num_contexts for layer in layers} }"
         )
-    return Contexts(graph.inputs, ids, layers, model, graph.optional)
+    return Contexts(graph.inputs, ids, layers, model, graph.optional, head)
 
 
 def context_layers(model: keras.Layer) -> list[SBN]:
@@ -203,9 +211,9 @@ def may_hold_ids(x: KerasTensor) -> bool:
 
 
 def find_id_inputs(graph: Graph) -> list[Readers]:
-    """The inputs with one value a row that some SBN layer takes as its context."""
+    """The inputs with one value a row that an SBN layer or a head takes as its context."""
     found = [find_readers(graph, x) for x in tree.flatten(graph.inputs) if may_hold_ids(x)]
-    return [readers for readers in found if readers.layers]
+    return [readers for readers in found if readers.layers or readers.head]
 
 
 def find_readers(graph: Graph, ids: KerasTensor) -> Readers:
@@ -214,6 +222,7 @@ def find_readers(graph: Graph, ids: KerasTensor) -> Readers:
     layers: list[SBN] = []
     others = []
     holders = []
+    head = None
     for step in graph.steps:
         operation, fed = step.operation, [x for x in step.inputs if id(x) in carriers]
         if not fed:
@@ -222,6 +231,8 @@ def find_readers(graph: Graph, ids: KerasTensor) -> Readers:
             carriers.update(map(id, step.outputs))
         elif isinstance(operation, SBN) and id(context_of(step)) in carriers:
             layers.append(operation)
+        elif isinstance(operation, ContextHead):
+            head = operation
         elif isinstance(operation, WithContext) and [*map(id, fed)] == [id(context_of(step))]:
             layers += scoped_layers(operation.layer)
         elif isinstance(operation, keras.Layer) and context_layers(operation):
@@ -232,7 +243,7 @@ def find_readers(graph: Graph, ids: KerasTensor) -> Readers:
         readers, is_read_otherwise = _try_ids(graph, ids, step)
         layers += readers
         others += [step.operation] * (is_read_otherwise or not readers)
-    return Readers(ids, in_use(list(dict.fromkeys(layers))), others)
+    return Readers(ids, in_use(list(dict.fromkeys(layers))), others, head)
 
 
 @contextlib.contextmanager

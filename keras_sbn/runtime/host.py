@@ -4,6 +4,7 @@ import contextlib
 import functools
 import numbers
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import keras
@@ -122,12 +123,18 @@ def read_row(variables: Sequence[keras.Variable], index: int) -> list[np.ndarray
 
 
 def write_row(variables: Sequence[keras.Variable], index: int, rows: Sequence[np.ndarray]) -> None:
+    """Writes in place, but on TensorFlow, where that would make every later read a copy."""
     rows = [np.array(row, v.dtype) for v, row in zip(variables, rows, strict=True)]
-    if keras.backend.backend() == "jax":
+
+    def write_on_jax() -> None:
         tables = _jax_rows()[1]([variable.value for variable in variables], index, rows)
         for variable, table in zip(variables, tables, strict=True):
             variable.assign(table)
-        return
+
+    if keras.backend.backend() == "jax":
+        # The old buffers are given away, so Ctrl-C must not fall between that and the assignment.
+        with ThreadPoolExecutor(1) as uninterrupted:
+            return uninterrupted.submit(write_on_jax).result()
     for variable, row in zip(variables, rows, strict=True):
         tensor = keras.ops.convert_to_tensor(row)
         if keras.backend.backend() == "torch":
@@ -142,5 +149,8 @@ def _jax_rows() -> tuple[Callable, Callable]:
 
     return (
         jax.jit(lambda tables, k: [table[k] for table in tables]),
-        jax.jit(lambda tables, k, rows: jax.tree.map(lambda t, r: t.at[k].set(r), tables, rows)),
+        jax.jit(
+            lambda tables, k, rows: jax.tree.map(lambda t, r: t.at[k].set(r), tables, rows),
+            donate_argnums=0,
+        ),
     )

@@ -61,6 +61,12 @@ def reshape_variable(variable: keras.Variable, value: np.ndarray) -> None:
         variable._initialize(tensor)
 
 
+def is_saving_legacy_h5() -> bool:
+    """Whether Keras is writing that format, in which the layers of a config have no "module"."""
+    probe = keras.Sequential([keras.layers.Identity(name="probe")], name="probe")
+    return "module" not in probe.get_config()["layers"][0]
+
+
 def forget_compiled_steps(model: keras.Model) -> None:
     """Makes `fit`, `evaluate` and `predict` trace the model again."""
     model.train_function = model.test_function = model.predict_function = None

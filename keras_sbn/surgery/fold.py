@@ -20,6 +20,7 @@ from keras_sbn.graph.opening import hidden_layers
 from keras_sbn.graph.rewriter import Draft
 from keras_sbn.graph.steps import Graph, Step, is_graph, needed
 from keras_sbn.layers.augmentation.base import Augmentation
+from keras_sbn.layers.context_head import ContextHead
 from keras_sbn.layers.folded_batch_normalization import FoldedBatchNormalization
 from keras_sbn.layers.kmeans_assignment import KMeansAssignment
 from keras_sbn.layers.position_embedding import PositionEmbedding
@@ -38,8 +39,9 @@ def fold(model: keras.Model, context: int | str | None = None) -> keras.Model:
 
     Each SBN becomes a `BatchNormalization` with the statistics of `context`, and the context
     input or assignment is gone. Other layers that read the context get it as a constant. Each
-    weight-standardized convolution becomes a plain one. The copy loads without this package,
-    unless a custom layer in it now holds another kind of layer than its constructor makes.
+    weight-standardized convolution becomes a plain one, and a context's own classifier goes into
+    the last `Dense` layer. The copy loads without this package, unless a custom layer in it now
+    holds another kind of layer than its constructor makes.
 
     Args:
         model: A built model, or a `ContextModel`. It is left as it was.
@@ -71,7 +73,8 @@ def fold(model: keras.Model, context: int | str | None = None) -> keras.Model:
         return fold(model.network, int(ids))
     found = find_layers(model, (SBN, WeightStandardized, PositionEmbedding))
     norms = in_use([x for x in found if isinstance(x, SBN)])
-    k = _check_context(context, norms, model)
+    heads = find_layers(model, ContextHead)
+    k = _check_context(context, [*norms, *heads], model)
     hidden = hidden_layers(model)
     with custom_objects(model):
         replacements: dict[Any, Any] = {old: _stock_layer(old, old in hidden) for old in found}
@@ -79,11 +82,14 @@ def fold(model: keras.Model, context: int | str | None = None) -> keras.Model:
 
     graph = inline(model)
     for step in graph.steps:
+        if step.operation in heads:
+            dense = next(x.operation for x in graph.steps if x.outputs[0] is step.inputs[1])
+            replacements[step.operation] = _stock_dense(dense, step.operation, k)
         is_assignment = isinstance(step.operation, KMeansAssignment)
         if is_assignment and find_readers(graph, step.outputs[0]).layers:
             replacements[step.operation] = _constant(k, (), "int32")
     sources = _context_inputs(graph)
-    rewriter = ContextRewriter(replacements)
+    rewriter = _Folder(replacements)
     if not is_graph(model) and (isinstance(model, WithContext) or not sources):
         folded = rewriter.rewrite(model)
     else:
@@ -101,6 +107,13 @@ def fold(model: keras.Model, context: int | str | None = None) -> keras.Model:
     return folded
 
 
+class _Folder(ContextRewriter):
+    def adapt_input(self, old: Any, new: Any, x: Any, mask: Any, extra: Any) -> tuple[Any, Any]:
+        if isinstance(old, ContextHead):  # The shared Dense layer is then read by nothing.
+            return x[0], None
+        return super().adapt_input(old, new, x, mask, extra)
+
+
 def _context_inputs(graph: Graph) -> set[int]:
     """The positions of the inputs that are the context of some SBN layer."""
     readers = [s for s in graph.steps if isinstance(s.operation, SBN | WithContext)]
@@ -109,7 +122,7 @@ def _context_inputs(graph: Graph) -> set[int]:
     return {i for i, x in enumerate(tree.flatten(graph.inputs)) if id(x) in sources}
 
 
-def _check_context(context: Any, norms: list[SBN], model: keras.Model) -> int:
+def _check_context(context: Any, norms: list[SBN | ContextHead], model: keras.Model) -> int:
     if context is not None and not norms:
         raise ValueError(
             f"Argument `context` must be None, because {describe(model)} has no SBN layer. "
@@ -118,7 +131,9 @@ def _check_context(context: Any, norms: list[SBN], model: keras.Model) -> int:
     if context is None and all(layer.num_contexts == 1 for layer in norms):
         context = 0
     for layer in norms:
-        seen = np.flatnonzero(layer.samples_seen.numpy() > 0).tolist() if layer.built else []
+        seen = list(range(layer.num_contexts))
+        if isinstance(layer, SBN):
+            seen = np.flatnonzero(layer.samples_seen.numpy() > 0).tolist() if layer.built else []
         if not is_integer(context) or context not in seen:
             raise ValueError(
                 f"Argument `context` is required to be an id from 0 to {layer.num_contexts - 1} "
@@ -150,6 +165,23 @@ def _seed_norm(old: SBN, new: layers.BatchNormalization, context: int) -> None:
     if old.prior_scaling:
         gamma = new.gamma.numpy() if old.scale else np.ones(new.gamma.shape)
         assign(new.gamma, gamma / np.sqrt(old.priors.numpy()[context]))
+
+
+def _stock_dense(dense: layers.Dense, head: ContextHead, context: int) -> Callable[..., Any]:
+    """One layer with the logits of both. It has a bias unless it would be zero and new."""
+    trust, kernel, bias = (to_host(x)[context] for x in (head.trust, head.kernel, head.bias))
+    if dense.quantization_mode is not None:
+        raise ValueError(f"Layer {describe(dense)} is quantized. Fold first, and then quantize.")
+    config = {key: x for key, x in dense.get_config().items() if not key.startswith("lora")}
+    config |= {"activation": head.activation, "use_bias": dense.use_bias or bool(bias.any())}
+    with custom_objects(dense):
+        new = layers.Dense.from_config(config)
+    new.activity_regularizer = head.activity_regularizer
+    new.build((None, len(kernel)))
+    assign(new.kernel, (1 - trust) * to_host(dense.kernel) + kernel)
+    if new.use_bias:
+        assign(new.bias, (1 - trust) * (to_host(dense.bias) if dense.use_bias else 0) + bias)
+    return lambda features: new(features)  # A layer would be given the head's `trainable`.
 
 
 def _stock_positions(old: PositionEmbedding) -> Callable[[KerasTensor], KerasTensor]:

@@ -41,16 +41,16 @@ def test_other_contexts_and_the_compiled_step_stay(change):
 @pytest.mark.parametrize("change", CHANGES)
 def test_an_interrupted_change_leaves_the_model_as_it_was(change, monkeypatch):
     model = cases.trained()
-    state, before, write = snapshot(model), predict(model, X[:96], "bo"), table.write_row
-    calls = iter(range(99))
+    state, before = snapshot(model), predict(model, X[:96], "bo")
+    writer = "assign" if change == "many" else "write_row"
+    write, calls = getattr(table, writer), iter(range(99))
 
-    def interrupted(variables, k, rows):
-        if next(calls) == (10 if change == "many" else 0):
-            write(variables[:1], k, rows[:1])
+    def interrupted(*arguments):
+        write(*arguments)
+        if not next(calls):
             raise KeyboardInterrupt
-        write(variables, k, rows)
 
-    monkeypatch.setattr(table, "write_row", interrupted)
+    monkeypatch.setattr(table, writer, interrupted)
     with pytest.raises(KeyboardInterrupt):
         CHANGES[change](model)
     assert snapshot(model) == state
@@ -89,10 +89,10 @@ def test_doubling_keeps_predictions_and_the_optimizer_and_training_goes_on(tmp_p
     fresh.load_weights(tmp_path / "model.weights.h5")
     assert snapshot(fresh) == snapshot(model)
 
-    with pytest.warns(UserWarning, match="11 contexts had no training rows"):
-        losses = model.fit(
-            np.vstack([X, NEW_X]), [*Y, *NEW_Y], 128, 4, 0, context=[*WHO, *[11] * 96]
-        ).history["loss"]
+    losses = model.fit(
+        np.vstack([X, NEW_X]), [*Y, *NEW_Y], 128, 4, 0, context=[*WHO, *[11] * 96]
+    ).history["loss"]
+    assert model.stale_contexts == list(range(11))
     assert losses[-1] < losses[0]
     assert model.rows_seen[11] == 96
 

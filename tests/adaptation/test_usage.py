@@ -79,10 +79,11 @@ def test_a_callback_that_adapts_keeps_its_context_and_thaws_nothing():
     network = cases.network()
     network.get_layer("first").trainable = False
     model = cases.compiled(network)
-    watch = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: model.adapt(NEW_X, "new"))
-    with pytest.warns(UserWarning, match="no reference|no training rows") as caught:
-        model.fit(X, Y, batch_size=128, context=WHO, callbacks=[watch], verbose=0)
-    assert any("['new']" in str(warning.message) for warning in caught)
+    watch = keras.callbacks.LambdaCallback(
+        on_epoch_end=lambda epoch, _: epoch or model.adapt(NEW_X, "new")
+    )
+    model.fit(X, Y, batch_size=128, context=WHO, callbacks=[watch], epochs=2, verbose=0)
+    assert model.stale_contexts == ["new"]
     assert model.rows_seen["new"] == len(NEW_X)
     assert_array_equal(first_layer(model, "ann"), [np.zeros(6), np.ones(6)])
 
