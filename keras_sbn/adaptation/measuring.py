@@ -8,7 +8,7 @@ import numpy as np
 from keras import ops
 
 from keras_sbn.adaptation.batches import LEAST_GROUP
-from keras_sbn.adaptation.blocks import slope_and_beta
+from keras_sbn.adaptation.stand_ins import normalize_known, slope_and_beta
 from keras_sbn.adaptation.training_data import KEPT_VALUES, row_shapes, values_per_row
 from keras_sbn.contexts.id_input import SBN
 from keras_sbn.contexts.table import Table
@@ -81,7 +81,8 @@ class Measuring:
 
         def stand_in(layer: SBN, x: Tensor, ids: Tensor, mask: Tensor | None) -> Tensor | None:
             if layer not in found:
-                return None
+                is_ours = layer in self._table.contexts.layers
+                return normalize_known(layer, x, ids, mask) if is_ours else None
             count, means, variances = samples = sample_moments(x, layer.axis, mask)
             segments = backend.where(finite_samples(samples) & (count[:, 0] > 0), groups, size)
             total = functools.partial(backend.segment_sum, ids=segments, size=size)

@@ -14,11 +14,11 @@ from keras.utils import pack_x_y_sample_weight, unpack_x_y_sample_weight
 from keras_sbn.adaptation import scoring, training_data
 from keras_sbn.adaptation.adapting import Windows
 from keras_sbn.adaptation.batches import ContextBatches
-from keras_sbn.adaptation.blocks import Steps
 from keras_sbn.adaptation.input_units import set_input_units
 from keras_sbn.adaptation.knowledge import Knowledge
 from keras_sbn.adaptation.referencing import take_reference
 from keras_sbn.adaptation.settling import Leading, Need, Settler, Settling
+from keras_sbn.adaptation.stand_ins import Steps, infer
 from keras_sbn.adaptation.training_data import TrainingRows
 from keras_sbn.arguments import check_count, is_integer
 from keras_sbn.graph.finding import describe, sublayers
@@ -81,6 +81,8 @@ class ContextTrainer(keras.Model):
     def call(self, inputs: Any, training: bool | None = None) -> Any:
         table = self.context_table
         x, ids = table.contexts.split(inputs)
+        if not training and table.contexts.layers and not backend.is_concrete(ids):
+            return infer(table, x, ids)
         if not training and self._settler.is_listening and backend.is_concrete(ids):
             self._settler.settle()
         if not self._steps.is_in_blocks:

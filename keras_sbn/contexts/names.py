@@ -32,7 +32,9 @@ def read_names(
         )
     found: dict[Name | None, int] = {}
     index = [
-        found.setdefault(value if type(value) is str else _name(value, argument, row), len(found))
+        found.setdefault(
+            value if type(value) in (str, int) else _name(value, argument, row), len(found)
+        )
         for row, value in enumerate(values.ravel().tolist())
     ]
     if not values.ndim:

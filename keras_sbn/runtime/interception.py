@@ -61,30 +61,31 @@ def scratch_weights(model: keras.Model) -> Iterator[None]:
             yield
 
 
+StandIn = Callable[..., Any] | None
+
+
 class _Watching(threading.local):
-    stand_in: Callable[..., Any] | None = None
-    only_training = False
+    stand_ins: tuple[StandIn, StandIn] = (None, None)
 
 
 _watching = _Watching()
 
 
-def watcher(is_training: bool) -> Callable[..., Any] | None:
+def watcher(is_training: bool) -> StandIn:
     """What `watch` has put in the place of the SBN layers' maths, in this thread."""
-    return _watching.stand_in if is_training or not _watching.only_training else None
+    return _watching.stand_ins[is_training]
 
 
 @contextlib.contextmanager
-def watch(stand_in: Callable[..., Any] | None, only_training: bool = False) -> Iterator[None]:
+def watch(stand_in: StandIn, in_training: StandIn = None) -> Iterator[None]:
     """In this thread, SBN layers return `stand_in(layer, x, context, mask)`, also while traced.
 
     `x` is float32 or wider, `context` is unchecked, and `mask` is None or has the rank of `x`.
-    If `stand_in` returns None, the layer does its own maths. With `only_training`, it is asked
-    only for the calls that would use the batch's statistics.
+    If `stand_in` returns None, the layer does its own maths. `in_training`, if given, takes its
+    place in the calls that would use the batch's statistics.
     """
-    outer = _watching.stand_in, _watching.only_training
-    _watching.stand_in, _watching.only_training = stand_in, only_training
+    outer, _watching.stand_ins = _watching.stand_ins, (stand_in, in_training or stand_in)
     try:
         yield
     finally:
-        _watching.stand_in, _watching.only_training = outer
+        _watching.stand_ins = outer

@@ -17,13 +17,12 @@ import numpy as np
 from keras import tree
 
 from keras_sbn.graph.finding import describe
-from keras_sbn.layers.sbn.layer import SupervisedBatchNormalization
 from keras_sbn.ops import Tensor
 from keras_sbn.ops.moments import sample_moments
 from keras_sbn.runtime import processes
 from keras_sbn.runtime.host import all_or_nothing, assign, map_arrays, to_host
 from keras_sbn.runtime.interception import StopCall, scratch_weights
-from keras_sbn.statistics.population import Norm, Population, measured_rows
+from keras_sbn.statistics.population import Norm, Population
 from keras_sbn.statistics.route import Cursor, Route, size_of
 from keras_sbn.statistics.source import Source
 
@@ -54,10 +53,6 @@ def calibrate(
     with all_or_nothing(weight for layer in staged for weight in layer.weights):
         for layer, weights in staged.items():
             layer.set_weights(weights)
-    for layer, population in calibration.measured.items():
-        if isinstance(layer, SupervisedBatchNormalization):
-            rows = np.where(population.rows > 0, layer.samples_seen.numpy(), measured_rows(layer))
-            layer.measured_rows = rows
     return calibration.measured
 
 

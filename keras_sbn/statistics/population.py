@@ -22,15 +22,6 @@ def check_ids(name: str, num_contexts: int, ids: np.ndarray) -> None:
             raise ValueError(f"{context_rule(name, num_contexts, soft=False)} Received: {value!r}")
 
 
-def measured_rows(layer: SupervisedBatchNormalization) -> np.ndarray:
-    """The rows on which each context's statistics were last measured, or 0 if they never were."""
-    rows = np.zeros(layer.num_contexts)
-    if (noted := getattr(layer, "measured_rows", None)) is not None:
-        rows[: len(noted)] = noted[: len(rows)]
-    # The note is no weight, so loading other weights leaves it behind.
-    return np.where(layer.samples_seen.numpy() >= rows, rows, 0)
-
-
 class Population:
     """Merges per-sample moments in float64, by the pairwise update of Chan, Golub and LeVeque."""
 

@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import keras_sbn
 from keras_sbn import ContextBatches, ContextModel
-from keras_sbn.adaptation import blocks
+from keras_sbn.adaptation import stand_ins
 from tests.adaptation import cases
 from tests.adaptation.cases import NAMES, NEW_X, NEW_Y, WHO, X, Y, first_layer, predict
 from tests.adaptation.test_training import assert_settled
@@ -33,8 +33,8 @@ def test_a_step_on_blocks_has_the_loss_and_gradients_of_the_general_one(own, mon
     batches = ContextBatches(
         X[:64].reshape(-1, 3, 2), Y[:64], fast.encode(who), 64, pooled_id=fast.encode(None)
     )
-    batch, calls, normalize = batches[0], [], blocks.normalize_blocks
-    monkeypatch.setattr(blocks, "normalize_blocks", lambda *a: calls.append(1) or normalize(*a))
+    batch, calls, normalize = batches[0], [], stand_ins.normalize_blocks
+    monkeypatch.setattr(stand_ins, "normalize_blocks", lambda *a: calls.append(1) or normalize(*a))
     for model in (fast, general):
         model.compile(keras.optimizers.SGD(1.0), cases.LOSS)
     expected = general.train_on_batch(*batch)
@@ -160,6 +160,20 @@ def test_calls_follow_the_batch_size_and_steps_per_epoch_sets_that():
     sizes.clear()
     model.fit(X, Y, steps_per_epoch=2, verbose=0, context=WHO)
     assert [size for training, size in sizes if training] == [192, 192]
+
+
+def test_a_bad_id_gives_no_plausible_answer_in_compiled_code():
+    stack = [layers.BatchNormalization(), layers.GlobalMaxPooling1D(), layers.Dense(2)]
+    model = ContextModel(keras.Sequential([keras.Input((3, 2)), *stack]), NAMES)
+    x, ids = X[:3].reshape(3, 3, 2), np.array([-1, model.encode(None), 99], "int32")
+    x[0] = x[1]
+    try:
+        found = model.predict_on_batch([x, ids])
+    except Exception as error:  # Each backend has its own type.
+        assert "model.encode" in str(error) or "whole numbers" in str(error)
+    else:
+        assert_array_equal(found[0], found[1])
+        assert np.isnan(found).all(axis=1).tolist() == [False, False, True]
 
 
 @one_backend

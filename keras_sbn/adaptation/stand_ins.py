@@ -1,19 +1,26 @@
-"""The layer's training maths for a batch that is a few equal blocks of one context each.
+"""The layer's maths for what a `ContextModel` knows of its ids, at less cost than in general.
 
-A reshape then separates the contexts, so nothing is summed by id or looked up by row. No moving
-average is kept either, since `fit` measures the statistics. So a step costs what batch
-normalization's does, however many contexts there are.
+In training, a batch is mostly a few equal blocks of one context each. A reshape then separates the
+contexts, and no moving average is kept, since `fit` measures the statistics. So a step costs what
+batch normalization's does, however many contexts there are.
+
+At inference, an unknown row has the pooled id. So the layer's guess is never needed, and that takes
+several times as long to compile as the rest of a small network.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any
 
+import keras
 from keras import ops
 
 from keras_sbn.contexts.id_input import SBN
 from keras_sbn.contexts.table import Table
+from keras_sbn.layers.sbn.context import read_context
 from keras_sbn.ops import Tensor, backend
 from keras_sbn.runtime import internals, processes
+from keras_sbn.runtime.host import map_arrays
 from keras_sbn.runtime.interception import watch
 
 
@@ -37,6 +44,49 @@ def normalize_blocks(layer: SBN, x: Tensor, ids: Tensor, blocks: int) -> Tensor:
     slope, beta = slope_and_beta(layer, average(centred * centred), ids)
     y = centred * spread(slope)
     return ops.reshape(y + spread(beta) if layer.center else y, shape)
+
+
+def normalize_known(layer: SBN, x: Tensor, ids: Tensor, mask: Tensor | None) -> Tensor | None:
+    """What `layer` returns at inference, if all `ids` are known. None if nothing is compiled."""
+    if backend.is_concrete(x):
+        return None
+    ids = ops.reshape(backend.cast(ids, "int32"), (-1,))
+    mean, variance = (
+        backend.gather(backend.read(weight, ops.dtype(x)), ids)
+        for weight in (layer.moving_mean, layer.moving_variance)
+    )
+    slope, beta = slope_and_beta(layer, variance, ids)
+    return backend.scale_and_shift(x, slope, beta - mean * slope, layer.axis)
+
+
+def infer(table: Table, x: Any, ids: Tensor) -> Any:
+    """The network's outputs in compiled code, which checks the ids once and not in each layer."""
+    layers = table.contexts.layers
+    seen = backend.read(layers[0].samples_seen, "float32")
+    context = read_context(ops.reshape(ids, (-1,)), ids, len(table.names), seen)
+    rule = "The ids of a ContextModel must come from `model.encode(names)`."
+    ids = backend.require(
+        context.all_valid, rule, ops.where(context.known, context.ids, table.pooled)
+    )
+    with watch(lambda layer, *rest: normalize_known(layer, *rest) if layer in layers else None):
+        outputs = table.network(table.contexts.feed(x, ids), training=False)
+    return map_arrays(lambda output: _Blanking()(output, context.valid), outputs)
+
+
+class _Blanking(keras.Layer):
+    """Makes the rows that are not `valid` NaN. It is a layer, so that Keras passes the mask on."""
+
+    def __init__(self) -> None:
+        super().__init__(autocast=False, name="blanking")
+        self.supports_masking = self.built = True
+
+    def call(self, x: Tensor, valid: Tensor) -> Tensor:
+        if not keras.backend.is_float_dtype(ops.dtype(x)) or not len(x.shape):
+            return x
+        rows = ops.reshape(x, (ops.shape(valid)[0], -1))
+        return ops.reshape(
+            ops.where(valid[:, None], rows, ops.full_like(rows, math.nan)), ops.shape(x)
+        )
 
 
 def slope_and_beta(layer: SBN, variance: Tensor, ids: Tensor) -> tuple[Tensor, Tensor]:
@@ -92,10 +142,14 @@ class Steps:
                 return None
             return normalize_blocks(layer, x, ids, blocks[0])
 
+        def frozen(layer: SBN, *rest: Any) -> Tensor | None:
+            is_ours = blocks is not None and layer in self._layers
+            return normalize_known(layer, *rest) if is_ours else None
+
         def train_step(*arguments: Any) -> Any:
             self.is_in_blocks = blocks is not None
             try:
-                with scope(), watch(stand_in, only_training=True):
+                with scope(), watch(frozen, in_training=stand_in):
                     return step(*arguments)
             finally:
                 self.is_in_blocks = False
