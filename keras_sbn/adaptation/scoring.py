@@ -59,7 +59,8 @@ def score_by_context(
 
 def make_step(model: keras.Model) -> Callable[..., Any]:
     """The `step` of `score_by_context`. It is compiled when it is first called."""
-    return compiled_inference(model, functools.partial(_step, model))
+    # Keras weighs each output's loss by the rows of the batch only if their number is static.
+    return compiled_inference(model, functools.partial(_step, model), static_shapes=True)
 
 
 def _step(model: keras.Model, state: list[Any], x: Any, y: Any, weights: Any) -> list[Any]:

@@ -15,12 +15,15 @@ def is_compiled(model: keras.Model) -> bool:
     return keras.backend.backend() in ("jax", "tensorflow") and not model.run_eagerly
 
 
-def compiled_inference(model: keras.Model, function: Callable[..., Any]) -> Callable[..., Any]:
+def compiled_inference(
+    model: keras.Model, function: Callable[..., Any], static_shapes: bool = False
+) -> Callable[..., Any]:
     """`function` from nests of NumPy arrays to nests of them, compiled for each shape.
 
     `function` may call `model` and its layers, and must change no weight. It reads the weights as
     they are at each call, also after a resize or new weights. No gradient is recorded, and no other
-    process takes part. On torch, and with `run_eagerly`, it runs eagerly.
+    process takes part. On torch, and with `run_eagerly`, it runs eagerly. Without `static_shapes`,
+    TensorFlow leaves free the sizes that it has seen change.
     """
     compiled: dict[tuple[Any, ...], Callable[..., Any]] = {}
 
@@ -32,8 +35,10 @@ def compiled_inference(model: keras.Model, function: Callable[..., Any]) -> Call
             key = tuple((id(variable), variable.shape) for variable in variables)
             if key not in compiled:
                 compiled.clear()
-                is_jax = keras.backend.backend() == "jax"
-                compiled[key] = (_for_jax if is_jax else _for_tensorflow)(function, variables)
+                if keras.backend.backend() == "jax":
+                    compiled[key] = _for_jax(function, variables)
+                else:
+                    compiled[key] = _for_tensorflow(function, static_shapes)
             return map_arrays(np.asarray, compiled[key](*map_arrays(_narrowed, arguments)))
 
     return run
@@ -54,10 +59,10 @@ def _for_jax(function: Callable[..., Any], variables: list[keras.Variable]) -> C
     return lambda *arguments: stateless([variable.value for variable in variables], arguments)
 
 
-def _for_tensorflow(function: Callable[..., Any], _: list[keras.Variable]) -> Callable[..., Any]:
+def _for_tensorflow(function: Callable[..., Any], static_shapes: bool) -> Callable[..., Any]:
     import tensorflow as tf
 
-    graph = tf.function(function, reduce_retracing=True)
+    graph = tf.function(function, reduce_retracing=not static_shapes)
     return lambda *arguments: graph(*map_arrays(tf.convert_to_tensor, arguments))
 
 

@@ -45,6 +45,8 @@ def test_a_step_on_blocks_has_the_loss_and_gradients_of_the_general_one(own, mon
     assert len(calls) >= 3
     for found, weight in zip(fast.trainable_weights, general.trainable_weights, strict=True):
         assert_allclose(found.numpy(), weight.numpy(), rtol=1e-4, atol=1e-4)
+    if keras.backend.backend() == "tensorflow":  # It is slow to trace, and keeps no old traces.
+        return
     # Rows in another order must not meet that step.
     shuffled = keras.tree.map_structure(lambda a: np.roll(a, 5, axis=0), batch)
     losses = [model.reset_metrics() or model.train_on_batch(*shuffled) for model in (fast, general)]
@@ -63,7 +65,7 @@ def test_every_way_to_read_the_model_in_a_callback_finds_it_settled(tmp_path):
         lambda: model.settle(),
         lambda: model.save_weights(tmp_path / "batch.weights.h5"),
     ]
-    if keras.backend.backend() == "torch":
+    if keras.backend.backend() == "torch":  # The others would compile for these.
         readers += [
             lambda: model.predict(X, batch_size=384, verbose=0),
             lambda: model.predict_on_batch([X, ids]),
@@ -103,6 +105,7 @@ def test_an_interrupted_fit_is_settled_by_the_next_reader():
     assert_settled(model)
 
 
+@pytest.mark.skipif(keras.backend.backend() == "torch", reason="It compiles nothing.")
 def test_weights_that_are_added_later_are_measured_with():
     model = cases.compiled()
     model.fit(X, Y, 128, verbose=0, context=WHO)
@@ -203,7 +206,6 @@ def test_training_on_one_context_leaves_the_others_alone_or_is_refused():
     assert model.adapt(X, "again") == before[2]
 
 
-@one_backend
 def test_scores_by_context_are_those_of_evaluate():
     z = layers.BatchNormalization()(inputs := keras.Input((6,)))
     penalties = {"activity_regularizer": "l2", "kernel_regularizer": "l2"}
@@ -215,10 +217,10 @@ def test_scores_by_context_are_those_of_evaluate():
         weighted_metrics={"b": [keras.metrics.AUC(name="auc")]},
     )
     y, weights = {"a": Y, "b": 1.0 * (Y[:, None] > 0)}, 1 + X[:, 0] ** 2
-    options = {"batch_size": 40, "verbose": 0, "return_dict": True}
-    found = model.evaluate(X, y, sample_weight=weights, context=WHO, by_context=True, **options)
+    options = {"verbose": 0, "return_dict": True}
+    found = model.evaluate(X, y, 44, sample_weight=weights, context=WHO, by_context=True, **options)
     x, y, weights = keras.tree.map_structure(lambda a: a[96:192], (X, y, weights))
-    expected = model.evaluate(x, y, sample_weight=weights, context="bo", **options)
+    expected = model.evaluate(x, y, 96, sample_weight=weights, context="bo", **options)
     assert found["bo"] == pytest.approx(expected, rel=1e-5)
 
 
