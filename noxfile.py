@@ -31,6 +31,9 @@ LEFT_OUT = {
     "tensorflow": "several_backends or one_backend or flower",
     "torch": "several_backends or flower",
 }
+# What `quick` leaves out.
+SLOW = ["examples", "serving", "test_docs.py", "test_benchmarks.py", "test_export.py"]
+SLOW += ["*replicas.py", "*test_flower*", "*test_checkpoint.py", "*test_applications.py"]
 TEST_TOOLS = ["-e.[onnx,plot,serve]", "pytest", "pytest-xdist", "httpx", "pandas"]
 TEST_TOOLS += ["openapi-spec-validator"]
 DOCS_TOOLS = ["mkdocs~=1.6", "mkdocs-material~=9.8", "mkdocstrings-python~=2.0"]
@@ -118,6 +121,16 @@ def lint(session: nox.Session) -> None:
     session.run("ruff", "format", "--check")
     session.run("mypy")
     session.run("mkdocs", "build")
+
+
+@nox.session(default=False, allow_parallel=False)
+@nox.parametrize("backend", list(BACKENDS), ids=list(BACKENDS))
+def quick(session: nox.Session, backend: str) -> None:
+    """The tests of one backend that run no script, server or second process, on every core."""
+    install(session, *BACKENDS[backend], *TEST_TOOLS)
+    options = ["-n", "auto", "--maxprocesses=4", "--dist=loadfile"]
+    options += [f"--ignore-glob=tests/{pattern}" for pattern in SLOW]
+    pytest(session, backend, "-m", f"not ({LEFT_OUT[backend]})", *options, *session.posargs)
 
 
 @nox.session(default=False, allow_parallel=False)

@@ -111,7 +111,7 @@ def load_images(folder: str | os.PathLike, **options: Any) -> Dataset:
         ```
     """
     checked = Options(**options)
-    return _read([list_image_folder(_check_folder("folder", folder), checked)], checked)[0]
+    return _read([_list(_check_folder("folder", folder), checked)], checked)[0]
 
 
 def load_domains(
@@ -192,9 +192,10 @@ def _locate(name: str, data: str | os.PathLike | None) -> Path | str:
 def _list(source: Path | str, options: Options) -> Listing:
     if isinstance(source, str):
         return list_tfds(source)
-    if source.is_dir():
-        return list_image_folder(source, options)
-    return list_npz(source, options.data_format)
+    listing = list_image_folder(source, options) if source.is_dir() else list_npz(source, options)
+    if options.classes is None:
+        class_checks.require_same_classes(source, *map(listing.classes_of, SPLITS))
+    return listing
 
 
 def _read(listings: list[Listing], options: Options) -> list[Dataset]:
@@ -204,8 +205,6 @@ def _read(listings: list[Listing], options: Options) -> list[Dataset]:
     require_known("classes", classes, present)
     sets: list[dict] = []
     for one in listings:
-        if options.classes is None:
-            class_checks.require_same_classes(one.source, *map(one.classes_of, SPLITS))
         y = {split: positions(one.class_names, classes)[one.y[split]] for split in SPLITS}
         rows = {s: choose_rows(y[s], one.context[s], options.limits[s]) for s in SPLITS}
         fields: dict = {"class_names": classes, "context_names": one.context_names}

@@ -12,6 +12,7 @@ import numpy as np
 from numpy.lib import format as npy
 
 from keras_sbn.datasets.dataset import SPLITS, BySplit, Listing, check_ids, check_names
+from keras_sbn.datasets.options import Options
 from keras_sbn.datasets.pixels import MOST_BYTES
 
 _REQUIRED = ("x_train", "y_train", "x_test", "y_test")
@@ -27,8 +28,9 @@ class _Header(NamedTuple):
     dtype: np.dtype
 
 
-def list_npz(path: Path, data_format: str | None) -> Listing:
+def list_npz(path: Path, options: Options) -> Listing:
     """Lists a file whose arrays are named after the fields of `Dataset`. It unpickles nothing."""
+    data_format = options.data_format
     with _open(path) as archive:
         keys = [name.removesuffix(".npy") for name in archive.namelist()]
         has_contexts = any(key in keys for key in (*_CONTEXTS, "context_names"))
