@@ -83,7 +83,8 @@ def oldest(session: nox.Session) -> None:
     """A part of the tests on the oldest versions, where keras-cv and keras-hub still import."""
     install(session, "-e.[keras-cv]", *OLDEST, "keras-hub", "pytest")
     session.run("python", "-c", "import keras_cv, keras_hub")  # or their tests would be skipped
-    pytest(session, "jax", "tests/test_oldest.py", "tests/runtime/test_internals.py")
+    zipped = "tests/adamatch/test_forms.py::test_zipped_sources_train_their_own_contexts"
+    pytest(session, "jax", "tests/test_oldest.py", "tests/runtime/test_internals.py", zipped)
     add_ons = ["tests/adamatch/test_keras_cv.py", "tests/surgery/test_keras_hub.py"]
     pytest(session, "tensorflow", "tests/test_oldest.py", *add_ons)
 
