@@ -18,6 +18,9 @@ class Recalibrate(keras.callbacks.Callback):
     order given, so list this one after any that changes weights, such as
     `EarlyStopping(restore_best_weights=True)`, and before any that saves the final model.
 
+    A context with fewer than 20 rows keeps the statistics that training gave it, as long as another
+    has enough. Otherwise this refuses what `recalibrate` does, and the trained weights stay.
+
     Args:
         data: The model's inputs, as in `recalibrate`. Use training rows, not validation rows.
         context: For a `ContextModel`, one name for all rows or one per row.
@@ -25,7 +28,10 @@ class Recalibrate(keras.callbacks.Callback):
             and the checkpoints made after it are those of a recalibrated model.
         max_samples: Reads only this many rows, the first ones. None reads all.
         batch_size: Rows per batch when `data` is arrays.
-        include_frozen: Whether to measure frozen layers too.
+        include_frozen: Whether to measure frozen layers too. That can cost tens of points if their
+            statistics come from other data, as a pretrained backbone's do.
+        check_rows: False accepts any rows. Use it when you know that their classes are in the
+            shares that training had.
         cache_bytes: The memory for keeping inputs and activations from one layer to the next.
 
     Example:
@@ -51,6 +57,7 @@ class Recalibrate(keras.callbacks.Callback):
         max_samples: int | None = None,
         batch_size: int = BATCH_SIZE,
         include_frozen: bool = False,
+        check_rows: bool = True,
         cache_bytes: int = CACHE_BYTES,
     ) -> None:
         super().__init__()
@@ -58,6 +65,7 @@ class Recalibrate(keras.callbacks.Callback):
         self.context = context
         self.before_validation = before_validation
         self.include_frozen = include_frozen
+        self.check_rows = check_rows
         self._source = Source("data", data, max_samples, batch_size, cache_bytes, sharded=True)
         self._training = False
 
@@ -69,16 +77,15 @@ class Recalibrate(keras.callbacks.Callback):
 
     def on_test_begin(self, logs: dict[str, Any] | None = None) -> None:
         if self._training and self.before_validation:
-            self._plan().run(self._verbose)
+            self._run()
 
     def on_train_end(self, logs: dict[str, Any] | None = None) -> None:
         self._training = False
-        self._plan().run(self._verbose)
+        self._run()
 
-    @property
-    def _verbose(self) -> int:
+    def _run(self) -> None:
         verbose = (self.params or {}).get("verbose", 0)
-        return 1 if verbose == "auto" else verbose
+        self._plan().run(1 if verbose == "auto" else verbose, self.check_rows, keeps_rare=True)
 
     def _plan(self) -> Recalibration:
         source = dataclasses.replace(self._source, data=self.data)

@@ -110,6 +110,7 @@ class Run:
         for callback in callbacks:
             if isinstance(callback, Recalibrate):
                 callback.data = x  # Its own may hold test rows, and has ids or lacks them.
+                callback.check_rows = False  # These are the training rows.
         return [c for c in callbacks if x is not None or not isinstance(c, Recalibrate)]
 
     def _prepare(

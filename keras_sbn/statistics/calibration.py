@@ -37,13 +37,23 @@ _BATCHES_PER_RELEASE = 16
 
 
 def calibrate(
-    model: keras.Model, layers: Sequence[Norm], source: Source, verbose: int = 0
+    model: keras.Model,
+    layers: Sequence[Norm],
+    source: Source,
+    verbose: int = 0,
+    review: Callable[[Populations], None] | None = None,
 ) -> Populations:
-    """Sets the statistics of those of `layers` that `model` calls: of all of them, or of none."""
+    """Sets the statistics of those of `layers` that `model` calls: of all of them, or of none.
+
+    `review` sees the model with the new statistics before they are stored, and may refuse them.
+    """
     calibration = _Calibration(model, layers, source, verbose)
     # Until all is measured, assignments reach only the scope.
-    with scratch_weights(model), calibration.route.watching():
-        calibration.run()
+    with scratch_weights(model):
+        with calibration.route.watching():
+            calibration.run()
+        if review and calibration.measured:
+            review(calibration.measured)
         staged = {layer: layer.get_weights() for layer in calibration.measured}
     if not staged:
         raise ValueError(

@@ -1,5 +1,6 @@
-"""What `recalibrate`, its callback and `add_context` share: the layers, the rows, the warnings."""
+"""What `recalibrate`, its callback and `add_context` share: the layers, the rows, the checks."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,8 +12,8 @@ from keras_sbn.graph.finding import describe, sublayers
 from keras_sbn.layers.kmeans_assignment import KMeansAssignment
 from keras_sbn.layers.sbn.layer import SupervisedBatchNormalization
 from keras_sbn.runtime.interception import scratch_weights
-from keras_sbn.statistics import cautions
 from keras_sbn.statistics.calibration import calibrate
+from keras_sbn.statistics.cautions import Review, warn_of_skipped
 from keras_sbn.statistics.population import Norm
 from keras_sbn.statistics.route import Route
 from keras_sbn.statistics.source import Source, by_name
@@ -37,20 +38,29 @@ class Recalibration:
             with scratch_weights(self.model), route.watching():
                 route.run(start, lambda *_: None)
 
-    def run(self, verbose: int) -> None:
-        if not self.layers:
-            raise ValueError(
-                f"Every norm of {describe(self.model)} is frozen, so there is nothing to measure. "
-                "`keras_sbn.ContextModel.adapt` is made for frozen layers."
-            )
-        if self.table is not None:
-            self.table.settle()
-        populations = calibrate(self.model, self.layers, self.source, verbose)
+    def run(self, verbose: int, check_rows: bool = True, keeps_rare: bool = False) -> None:
+        """Measures the layers. With `check_rows`, a `Review` must accept the result."""
         names = None
         if self.table is not None:
-            self.table.mark_measured(next(iter(populations.values())).rows)
+            self.table.settle()
             names = {k: name for name, k in self.table.ids.items()}
-        cautions.warn_of_rows(populations, self.source.argument, names)
+        review = (
+            Review(self.model, self.layers, self.source, names, keeps_rare) if check_rows else None
+        )
+        populations = calibrate(self.model, self.layers, self.source, verbose, review)
+        if self.table is not None:
+            self.table.mark_measured(next(iter(populations.values())).rows)
+        warn_of_skipped(populations, self.source.argument, names)
+
+
+def measurable(model: keras.Model, layers: Sequence[Norm], include_frozen: bool) -> list[Norm]:
+    """Leaves out frozen layers: what follows them has learned under their present statistics."""
+    if chosen := [layer for layer in layers if layer.trainable or include_frozen]:
+        return chosen
+    raise ValueError(
+        f"Every norm of {describe(model)} is frozen, so there is nothing to measure. "
+        "`keras_sbn.ContextModel.adapt` is made for frozen layers."
+    )
 
 
 def plan(model: keras.Model, source: Source, context: Any, include_frozen: bool) -> Recalibration:
@@ -78,7 +88,7 @@ def plan(model: keras.Model, source: Source, context: Any, include_frozen: bool)
         raise ValueError(
             f"Argument `model` must be built, but {describe(model)} is not. Call it on a batch."
         )
-    layers = [layer for layer in layers if layer.trainable or include_frozen]
+    layers = measurable(model, layers, include_frozen)
     for layer in layers:
         if (
             isinstance(layer, BatchNormalization)

@@ -5,13 +5,16 @@ from typing import Any
 import keras
 import numpy as np
 
+from keras_sbn.contexts.custom_layers import ScopedBatchNormalization
 from keras_sbn.contexts.id_input import build_contexts, find_contexts
 from keras_sbn.contexts.resizing import resize
+from keras_sbn.contexts.rewriting import ContextRewriter
 from keras_sbn.contexts.table import table_of
-from keras_sbn.graph.copying import copy_model
+from keras_sbn.graph.copying import Copier, copy_model
+from keras_sbn.graph.opening import hidden_layers
 from keras_sbn.runtime.host import assign, count_rows
 from keras_sbn.runtime.streaming import BATCH_SIZE
-from keras_sbn.statistics.recalibration import Recalibration
+from keras_sbn.statistics.recalibration import Recalibration, measurable
 from keras_sbn.statistics.source import CACHE_BYTES, Source, without_targets
 
 
@@ -22,6 +25,8 @@ def add_context(
     max_samples: int | None = None,
     batch_size: int = BATCH_SIZE,
     verbose: int = 1,
+    include_frozen: bool = False,
+    check_rows: bool = True,
     cache_bytes: int = CACHE_BYTES,
 ) -> keras.Model:
     """Returns a copy of `model` with one more context, whose statistics are measured on `x`.
@@ -31,8 +36,9 @@ def add_context(
     The old priors stay, so predictions for the old contexts do not change. Those for unknown rows
     do, since they now weigh the new context too.
 
-    Frozen layers are left alone. Plain measuring can lose tens of points on rows of one class, or
-    on a handful of rows. `ContextModel.adapt` handles all three.
+    Frozen layers are not measured, and give the new context the mean of the old ones. It refuses
+    fewer than 20 rows, and a class mix that the model's predictions show to be skewed.
+    `ContextModel.adapt` handles all three.
 
     Args:
         model: A model whose SBN layers, at any depth, read ids from one input. Nothing else may
@@ -42,10 +48,15 @@ def add_context(
         max_samples: Reads only this many rows, the first ones. None reads all.
         batch_size: Rows per batch when `x` is arrays.
         verbose: 0 is silent, 1 shows a progress bar, 2 prints one line at the end.
+        include_frozen: Whether to measure frozen layers too. That can cost tens of points if their
+            statistics come from other data, as a pretrained backbone's do.
+        check_rows: False accepts any rows. Use it when you know that their classes are in the
+            shares that training had.
         cache_bytes: The memory for keeping inputs and activations from one layer to the next.
 
     Raises:
-        ValueError: If `model` has no id input, as with contexts from k-means or memberships.
+        ValueError: If `model` has no id input, as with contexts from k-means or memberships,
+            if all its norms are frozen, or if `x` has too few rows or a skewed class mix.
 
     Example:
         ```python
@@ -73,9 +84,17 @@ def add_context(
     rows = without_targets(x, old)
     source = Source("x", rows, max_samples, batch_size, cache_bytes, complete=with_new_id)
     extended = copy_model(model)
-    layers = build_contexts(extended).layers
-    resize(layers, [*range(old.size), None])
+    found = build_contexts(extended)
+    layers = found.layers
+    # Loading would make these at their old size, unless the file has them as replacements.
+    hidden = hidden_layers(extended).intersection(layers)
+    by_hand = {x: Copier(x)(x) for x in hidden if not isinstance(x, ScopedBatchNormalization)}
+    resize([by_hand.get(layer, layer) for layer in found.readers], [*range(old.size), None])
+    if by_hand:
+        extended = ContextRewriter(by_hand).rewrite(extended)
+        layers = find_contexts(extended).layers
     for layer in layers:  # One that is not measured keeps the mean of the old contexts.
         assign(layer.samples_seen, [*layer.samples_seen.numpy()[:-1], 1])
-    Recalibration(extended, [layer for layer in layers if layer.trainable], source).run(verbose)
+    measured = measurable(model, layers, include_frozen)
+    Recalibration(extended, measured, source).run(verbose, check_rows)
     return extended

@@ -18,6 +18,7 @@ def recalibrate(
     batch_size: int = BATCH_SIZE,
     verbose: int = 1,
     include_frozen: bool = False,
+    check_rows: bool = True,
     cache_bytes: int = CACHE_BYTES,
 ) -> None:
     """Sets, in place, the statistics of each context present in `data` to those of its rows.
@@ -37,7 +38,8 @@ def recalibrate(
     Under torch DDP, or JAX with several processes, call it in every process, each with its own
     shard. All get the statistics of the whole, and an error in one is raised in all.
 
-    It warns of fewer than 20 rows of a context. `ContextModel.adapt` allows for that.
+    Frozen layers are left alone. It refuses fewer than 20 rows of a context, and a class mix that
+    the model's predictions show to be skewed. `ContextModel.adapt` handles all three.
 
     Args:
         model: A `ContextModel`, or a built model with SBN layers at any depth, in custom layers and
@@ -49,13 +51,17 @@ def recalibrate(
             ids. The pooled context is measured on all rows, unless they have a single name.
         batch_size: Rows per batch when `data` is arrays. It affects memory, not the result.
         verbose: 0 is silent, 1 shows a progress bar, 2 prints one line at the end.
-        include_frozen: Whether to measure frozen layers too.
+        include_frozen: Whether to measure frozen layers too. That can cost tens of points if their
+            statistics come from other data, as a pretrained backbone's do.
+        check_rows: False accepts any rows. Use it when you know that their classes are in the
+            shares that training had. The check reads `data` twice more, and predicts a sample.
         cache_bytes: The memory, beyond one batch's, for keeping inputs and activations from one
             layer to the next. While they fit, the cost is that of a few `predict`s. Each layer at
             which they do not costs one more pass over `data`, as far as the next layer.
 
     Raises:
-        ValueError: If `model` has no layer to measure, or `data` has a bad id or no known row.
+        ValueError: If `model` has no layer to measure, or `data` has a bad id, too few known
+            rows or a skewed class mix.
 
     Example:
         ```python
@@ -72,4 +78,4 @@ def recalibrate(
         ```
     """
     source = Source("data", data, max_samples, batch_size, cache_bytes, sharded=True)
-    plan(model, source, context, include_frozen).run(verbose)
+    plan(model, source, context, include_frozen).run(verbose, check_rows)

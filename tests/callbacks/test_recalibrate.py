@@ -2,9 +2,9 @@ import keras
 import numpy as np
 import pytest
 
-from keras_sbn.callbacks.recalibrate import Recalibrate
 from tests.surgery.networks import (
     IDS,
+    Recalibrate,
     assert_close,
     assert_statistics,
     assert_weights_equal,
@@ -17,8 +17,6 @@ from tests.surgery.networks import (
 
 X, Y = rows(4) * 3 + 2, rows(4, seed=1)
 DATA = [X, IDS]
-
-pytestmark = pytest.mark.filterwarnings("ignore:.*ContextModel.adapt")
 
 
 def compiled(model, **options):

@@ -31,8 +31,7 @@ def test_each_name_gets_its_rows_and_the_pooled_context_all(form):
     data = {"names": X, "ids": [X, model.encode(names)]}
     data["dict"] = {"x": X, "context": model.encode(names)}
     context = names if form == "names" else None
-    with pytest.warns(UserWarning, match=r"rows of contexts \['cy', 'bo', 'ann'\]"):
-        recalibrate(model, data[form], context=context, batch_size=30, verbose=0)
+    recalibrate(model, data[form], context=context, batch_size=30, check_rows=False, verbose=0)
     assert_measured(model, "bo", X[1:-3:3])
     assert_measured(model, None, X)
     assert model.rows_seen == dict.fromkeys(model.contexts, 19)

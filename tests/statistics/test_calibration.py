@@ -1,7 +1,6 @@
-"""Measuring in models of every make, within a memory budget, and its warnings."""
+"""Measuring in models of every make, within a memory budget."""
 
 import threading
-import warnings
 from collections import Counter
 from typing import ClassVar
 
@@ -10,7 +9,7 @@ import numpy as np
 import pytest
 from keras import layers, ops
 
-from keras_sbn import add_context, convert, recalibrate
+from keras_sbn import convert
 from keras_sbn.runtime.internals import is_inferring_shapes
 from keras_sbn.statistics.route import Route, size_of
 from tests.running import BACKEND
@@ -23,6 +22,7 @@ from tests.surgery.networks import (
     bn_mlp,
     chain,
     population_by_numpy,
+    recalibrate,
     rows,
     run,
     sbn_mlp,
@@ -31,8 +31,6 @@ from tests.surgery.networks import (
 from tests.surgery.test_recalibrate import ONE_HOT, Batches, X
 
 BN = layers.BatchNormalization
-
-pytestmark = pytest.mark.filterwarnings("ignore:.*ContextModel.adapt")
 
 
 class Count(layers.Layer):
@@ -250,19 +248,3 @@ def test_a_layer_inside_traced_code_is_named():
 
     with pytest.raises(ValueError, match=r"'inner'.*traced code"):
         recalibrate(chain(Mapped(), shape=(3, 4)), rows(3, 4), verbose=0)
-
-
-def advice(action, *args):
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        action(*args, verbose=0)
-    return " ".join(str(w.message) for w in caught if "ContextModel.adapt" in str(w.message))
-
-
-@pytest.mark.one_backend
-def test_a_handful_of_rows_points_to_adapt():
-    x = rows(4, count=48)
-    assert "fewer than 20 rows of contexts [3]" in advice(add_context, sbn_mlp(), x[:8])
-    assert "of contexts [1]" in advice(recalibrate, sbn_mlp(), [x, np.arange(48) // 40])
-    assert "fewer than 20 rows." in advice(recalibrate, bn_mlp(), x[:8])
-    assert not advice(add_context, sbn_mlp(), x)

@@ -1,13 +1,21 @@
 """Small models with non-trivial weights, and ways to compare them."""
 
+import functools
+
 import keras
 import numpy as np
 from keras import layers
 
+import keras_sbn
 from keras_sbn.layers.sbn.layer import SupervisedBatchNormalization as SBN
 
 ROWS = 12
 IDS = np.arange(ROWS, dtype="int32") % 3
+
+# The arithmetic is tested on fewer rows than these accept by default.
+add_context = functools.partial(keras_sbn.add_context, check_rows=False)
+recalibrate = functools.partial(keras_sbn.recalibrate, check_rows=False)
+Recalibrate = functools.partial(keras_sbn.Recalibrate, check_rows=False)
 
 
 def rows(*shape, seed=0, count=ROWS):

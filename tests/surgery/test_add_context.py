@@ -4,12 +4,13 @@ import pytest
 from keras import layers
 
 from keras_sbn.layers.kmeans_assignment import KMeansAssignment
-from keras_sbn.surgery.add_context import add_context
 from keras_sbn.surgery.convert import convert
 from tests.statistics.test_calibration import in_a_layer, subclassed
+from tests.surgery.holders import ByHand
 from tests.surgery.networks import (
     IDS,
     SBN,
+    add_context,
     assert_close,
     assert_independent,
     assert_weights_equal,
@@ -25,8 +26,6 @@ from tests.surgery.networks import (
 )
 
 X, NEW = rows(4), rows(4, seed=1) * 3 + 2
-
-pytestmark = pytest.mark.filterwarnings("ignore:.*ContextModel.adapt")
 
 
 @pytest.mark.parametrize("per_context_affine", [False, True])
@@ -127,3 +126,13 @@ def test_bad_data():
         add_context(sbn_mlp(), iter([NEW]))
     with pytest.raises(ValueError, match="`x` must hold a row"):
         add_context(sbn_mlp(), NEW * np.nan, verbose=0)
+
+
+def test_a_custom_layer_that_makes_its_own_sbn_reloads_with_the_new_context(tmp_path):
+    model, inputs = ByHand(), [X, IDS, X[:, :1]]
+    run(model, inputs)
+    expected = run(scramble(model), inputs)
+    extended = add_context(model, [NEW, X[:, :1]], verbose=0)
+    loaded, new = reloaded(extended, tmp_path), [NEW, IDS * 0 + 3, X[:, :1]]
+    assert_close(run(loaded, inputs), expected)
+    assert_close(run(loaded, new), run(extended, new))

@@ -5,7 +5,6 @@ from keras import layers
 
 from keras_sbn.layers.kmeans_assignment import KMeansAssignment
 from keras_sbn.surgery.convert import convert
-from keras_sbn.surgery.recalibrate import recalibrate
 from tests.surgery.networks import (
     IDS,
     SBN,
@@ -16,6 +15,7 @@ from tests.surgery.networks import (
     chain,
     of_kind,
     population_by_numpy,
+    recalibrate,
     rows,
     run,
     sbn_mlp,
@@ -24,8 +24,6 @@ from tests.surgery.networks import (
 
 X = rows(4) * (1 + IDS[:, None]).astype("float32") + IDS[:, None].astype("float32")
 ONE_HOT = np.eye(3)[IDS]
-
-pytestmark = pytest.mark.filterwarnings("ignore:.*ContextModel.adapt")
 
 
 class Batches(keras.utils.PyDataset):
@@ -178,11 +176,6 @@ def test_a_shared_layer_that_feeds_itself_reaches_its_fixed_point():
     pooled = np.concatenate([X[IDS == 0], run(model, [X, IDS])[0][IDS == 0]])
     assert_close(layer.moving_mean.numpy()[0], pooled.mean(0), 2e-3)
     assert_close(layer.moving_variance.numpy()[0], pooled.var(0), 2e-3)
-
-
-def test_a_context_with_one_value_is_reported():
-    with pytest.warns(UserWarning, match=r"contexts \[2\] have fewer than min_samples"):
-        recalibrate(sbn_mlp(), [X[:5], IDS[:5]], verbose=0)
 
 
 @pytest.mark.parametrize("error", [KeyboardInterrupt, OSError])
