@@ -29,6 +29,7 @@ from keras_sbn.optimizers import AdaptiveGradientClipping
 from keras_sbn.surgery.add_context import add_context
 from keras_sbn.surgery.convert import convert
 from keras_sbn.surgery.fold import fold
+from keras_sbn.surgery.predict_clusters import predict_clusters
 from keras_sbn.surgery.recalibrate import recalibrate
 from keras_sbn.surgery.to_norm_free import to_norm_free
 
@@ -64,6 +65,7 @@ __all__ = [
     "models",
     "optimizers",
     "plot_contexts",
+    "predict_clusters",
     "recalibrate",
     "to_norm_free",
 ]

@@ -9,7 +9,7 @@ import numpy as np
 from keras import ops
 
 from keras_sbn.arguments import check_integer
-from keras_sbn.layers.kmeans_clustering import check_options, cluster, nearest_centroid
+from keras_sbn.layers.kmeans_clustering import check_options, cluster, match_ids, nearest_centroid
 from keras_sbn.ops import Tensor
 from keras_sbn.ops.backend import on_all_replicas, require
 from keras_sbn.runtime import streaming
@@ -114,8 +114,10 @@ class KMeansAssignment(keras.layers.Layer):
     ) -> None:
         """Fits the centroids and shares, replacing any that the layer has.
 
-        It sets no layer's priors. In a job with several processes, each must call this, and may
-        pass its own shard. Under a `tf.distribute` strategy, adapt an unbuilt layer in its scope.
+        Each new cluster then takes the id of the old one nearest to it, so the ids stay with their
+        statistics. It sets no layer's priors. In a job with several processes, each must call this,
+        and may pass its own shard. Under a `tf.distribute` strategy, adapt an unbuilt layer in its
+        scope.
 
         Args:
             features: What the layer is fed, in any form that `Model.predict` takes.
@@ -154,8 +156,9 @@ class KMeansAssignment(keras.layers.Layer):
         )
         if not self.built:
             self.build((None, *(shape or ())))
-        self.centroids.assign(centroids)
-        self.shares.assign(shares)
+        old_centroids, old_shares = self.get_weights()
+        order = match_ids(old_centroids, centroids) if old_shares.any() else slice(None)
+        self.set_weights([centroids[order], shares[order]])
 
     def compute_output_shape(self, input_shape: tuple[int | None, ...]) -> tuple[int | None]:
         return (input_shape[0],)

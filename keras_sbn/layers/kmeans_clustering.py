@@ -120,6 +120,14 @@ def cluster(
     return centroids, counts / counts.sum()
 
 
+def match_ids(old: np.ndarray, new: np.ndarray) -> np.ndarray:
+    """The order of the `new` centroids in which they have moved least from the `old` ones."""
+    from scipy.optimize import linear_sum_assignment
+    from scipy.spatial.distance import cdist
+
+    return linear_sum_assignment(cdist(old, new, "sqeuclidean"))[1]
+
+
 def _check_finite(rows: np.ndarray, first_row: int, subject: str) -> None:
     if len(bad := np.argwhere(~np.isfinite(rows))):
         row, column = bad[0]

@@ -3,6 +3,7 @@ import numpy as np
 import pytest
 from keras import layers, ops
 
+from keras_sbn import predict_clusters
 from keras_sbn.callbacks.kmeans_contexts import KMeansContexts
 from keras_sbn.layers.kmeans_assignment import KMeansAssignment
 from keras_sbn.layers.sbn.layer import SupervisedBatchNormalization as SBN
@@ -56,6 +57,9 @@ def test_fit_save_reload_and_resume(tmp_path):
     model.save(tmp_path / "model.keras")
     loaded = keras.saving.load_model(tmp_path / "model.keras")
     np.testing.assert_allclose(loaded.predict_on_batch(X), model.predict_on_batch(X), atol=1e-6)
+    np.testing.assert_array_equal(
+        predict_clusters(loaded, X, batch_size=40), nearest(X, value(assignment.centroids))
+    )
     begin(loaded, X[:40] + 5, seed=1)
     assert_same_weights(loaded, model.get_weights())
 
@@ -118,6 +122,10 @@ def test_fits_several_assignments_in_order():
     begin(model)
     assert_fitted(first, first_norm)
     features = value(first_norm([X, first(X)]))
+    ids = predict_clusters(model, X, name=second.name)
+    np.testing.assert_array_equal(ids, nearest(features, value(second.centroids)))
+    with pytest.raises(ValueError, match="`name` must choose one"):
+        predict_clusters(model, X)
     assert_fitted(
         second, second_norm, rows=features, labels=nearest(features, value(second.centroids))
     )

@@ -178,3 +178,11 @@ def test_an_empty_batch_has_no_ids():
     layer = KMeansAssignment(2)
     layer.adapt(np.eye(3, dtype="float32"), seed=0)
     assert tuple(layer(np.zeros((0, 3), "float32")).shape) == (0,)
+
+
+def test_clustering_again_keeps_each_id():
+    layer = with_centroids(CENTRES[[2, 0, 1]])
+    for seed in range(3):
+        layer.adapt(X + 0.1 * seed, seed=seed)
+        np.testing.assert_array_equal(eager(layer, X), (LABELS + 1) % 3)
+        np.testing.assert_allclose(layer.shares.numpy(), np.bincount((LABELS + 1) % 3) / len(X))
