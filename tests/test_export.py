@@ -1,14 +1,20 @@
 """Plain `model.export` with a free batch size, each file run in its real runtime."""
 
+import inspect
+import re
+from pathlib import Path
+
 import keras
 import numpy as np
 import pytest
 from keras import layers
 from numpy.testing import assert_allclose
 
-from keras_sbn import KMeansAssignment, WSConv2D
+from keras_sbn import WSConv2D, convert, models
+from keras_sbn.models.normalizer import NORMALIZATIONS, Normalizer
 from tests.layers.sbn.cases import ids, normal, trained
 from tests.running import BACKEND
+from tests.surgery.networks import scramble
 
 X = normal((5, 4, 4, 2))
 
@@ -84,12 +90,57 @@ def test_known_unknown_and_bad_ids(export, form, tmp_path):
         assert_allclose(y[[0, 3, 4]], expected[0][[0, 3, 4]], atol=1e-4)
 
 
+# The smallest arguments of each network for images. The others take signals.
+TINY = {
+    "alexnet": {"input_shape": (64, 64, 1), "filters": (2,) * 5, "units": (4, 4)},
+    "cifar_cnn": {"filters": (2,)},
+    "digits_cnn": {"filters": (2,) * 3, "units": (4, 4)},
+    "vit": {"patch_size": 4, "width": 4, "depth": 1, "key_dim": 2, "head_units": (4,)},
+    "wide_resnet": {"depth": 10, "width": 1},
+}
+
+
+def shipped(name):
+    make = getattr(models, name)
+    if "normalization" not in inspect.signature(make).parameters:
+        return convert(make((24, 2), 3), 2)
+    arguments = {"input_shape": (8, 8, 1), **TINY[name]}
+    return make(num_classes=3, normalization="sbn", num_contexts=2, **arguments)
+
+
+def other_normalizations():
+    images = keras.Input((4, 4, 2), name="images")
+    x = layers.Conv2D(4, 3, padding="same", data_format="channels_last")(images)
+    names = [name for name in NORMALIZATIONS if name not in ("sbn", "ws")]
+    outputs = [Normalizer(name, images, num_contexts=2)(x, name) for name in names]
+    return keras.Model(images, layers.Concatenate()(outputs))
+
+
+def kmeans_recipe():
+    page = (Path(__file__).parents[1] / "docs" / "kmeans.md").read_text()
+    exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], names := {})
+    return names["model"]
+
+
+SHOWN = {make.__name__: make for make in (other_normalizations, kmeans_recipe)}
+
+
+@pytest.fixture(scope="module", params=[*models.__all__, *SHOWN])
+def predicted(request):
+    """A network, rows for it, and its predictions."""
+    keras.utils.set_random_seed(0)
+    model = scramble(SHOWN[request.param]() if request.param in SHOWN else shipped(request.param))
+    x = np.random.default_rng(0).uniform(0, 4, (4, *model.inputs[0].shape[1:])).astype("float32")
+    if request.param == "kmeans_recipe":
+        x *= np.float32([64, 16, 64, 16]).reshape(4, 1, 1, 1)  # both of its cameras
+    inputs = [x, ids(0, 1, 1, 0)] if len(model.inputs) == 2 else x
+    return model, inputs, model.predict_on_batch(inputs)
+
+
 @every_runtime
-def test_kmeans_contexts(export, tmp_path):
-    images, assignment = keras.Input(X.shape[1:], name="images"), KMeansAssignment(3)
-    model = keras.Model(images, network(images, assignment(images)))
-    assignment.adapt(X, seed=0)
-    expected = model.predict(X, verbose=0)
+def test_every_network_that_is_shipped_or_shown(export, predicted, tmp_path):
+    model, inputs, expected = predicted
     run = export(model, tmp_path)
-    for rows in (5, 1):
-        assert_allclose(run(X[:rows]), expected[:rows], atol=1e-4)
+    assert_allclose(run(inputs), expected, atol=1e-4, rtol=1e-3)
+    first = keras.tree.map_structure(lambda x: x[:1], inputs)
+    assert_allclose(run(first), expected[:1], atol=1e-4, rtol=1e-3)
