@@ -22,6 +22,9 @@ CONTEXT_NAME = "context"
 class _Scope(threading.local):
     is_open = False
     context: Tensor | None = None
+    # On torch, `keras.remat` calls a layer again in the backward pass, after the scope has closed.
+    will_replay = False
+    replayed: Tensor | None = None
 
 
 _scope = _Scope()
@@ -47,6 +50,11 @@ class ScopedBatchNormalization(SupervisedBatchNormalization):
     def _paired(self, inputs: Any) -> Any:
         if isinstance(inputs, list | tuple):
             return inputs
+        phase = internals.remat_phase()
+        if phase == "again" and not _scope.is_open:
+            return [inputs, _scope.replayed]
+        if phase == "first":
+            _scope.will_replay = True
         if not (_scope.is_open or internals.is_inferring_shapes() or internals.is_traced_alone()):
             raise ValueError(
                 f"Layer '{self.name}' gets its context from the model that `convert` returned, "
@@ -72,11 +80,19 @@ class WithContext(Edited):
         self, inputs: Any, training: bool | None = None, options: Any = None, **kwargs: Any
     ) -> Any:
         outer = _scope.is_open, _scope.context
-        _scope.is_open, _scope.context = True, self.split_extra(inputs)[1]
+        context = self.split_extra(inputs)[1]
+        _scope.is_open, _scope.context = True, context
         try:
-            return super().call(inputs, training, options, **kwargs)
+            outputs = super().call(inputs, training, options, **kwargs)
         finally:
             _scope.is_open, _scope.context = outer
+        if _scope.will_replay:
+            _scope.will_replay = _scope.is_open
+            # The backward pass reaches a call's outputs first, and finishes it before the next.
+            for y in tree.flatten(outputs):
+                if getattr(y, "requires_grad", False):
+                    y.register_hook(lambda _: setattr(_scope, "replayed", context))
+        return outputs
 
     def join_extra(self, x: Any, extra: Any) -> Any:
         return [x, extra]

@@ -6,6 +6,8 @@ through one. So this copies the objects themselves, and runs none of their const
 
 import contextlib
 import copy
+import dis
+import functools
 import gc
 import inspect
 import types
@@ -74,7 +76,10 @@ class Copier:
         variables = {id(x): x for part in parts for x in [*part.variables, *part.metrics_variables]}
         # A torch module holds the very tensors that Keras's variables wrap.
         self._wrappers = {id(x.value): x for x in variables.values()}
-        self._parts = {*map(id, parts), *variables, *self._wrappers}
+        # Keras adds a layer's later weights to its lists through a helper, which must follow them.
+        held = (internals.unwrapped(x) for part in parts for x in vars(part).values())
+        lists = (x for x in held if isinstance(x, list))
+        self._parts = {*map(id, [*parts, *lists]), *variables, *self._wrappers}
         self._holders: list[Any] = []
 
     def __call__(self, operation: Any) -> Any:
@@ -192,7 +197,7 @@ class Copier:
 
     def _copy_function(self, old: types.FunctionType) -> types.FunctionType:
         named = {name: x for name, x in _globals_of(old).items() if self._holds_a_part(x)}
-        scope = dict(old.__globals__) if named else old.__globals__
+        scope = _Globals(old.__globals__) if named else old.__globals__
         cells = tuple(types.CellType() for _ in old.__closure__ or ())
         new = self._note(old, types.FunctionType(old.__code__, scope, old.__name__, None, cells))
         scope.update({name: self._copy(x) for name, x in named.items()})
@@ -225,15 +230,30 @@ def _referents(x: Any) -> Iterator[Any]:
         yield from gc.get_referents(x) if function is None else [function]
 
 
+class _Globals(dict[str, Any]):
+    """A copied function's globals: the copies that it holds, and else the module's live ones."""
+
+    def __init__(self, module: dict[str, Any]) -> None:
+        super().__init__({name: x for name, x in module.items() if name.startswith("__")})
+        self._module = module
+
+    def __missing__(self, name: str) -> Any:
+        return self._module[name]
+
+
 def _globals_of(function: types.FunctionType) -> dict[str, Any]:
-    """The globals that `function` reads."""
-    found, codes = {}, [function.__code__]
-    for code in codes:
-        codes += [x for x in code.co_consts if inspect.iscode(x)]
-        found.update(
-            {k: function.__globals__[k] for k in code.co_names if k in function.__globals__}
-        )
+    found = {}
+    for name in _global_names(function.__code__):
+        with contextlib.suppress(KeyError):  # A builtin.
+            found[name] = function.__globals__[name]
     return found
+
+
+@functools.lru_cache(maxsize=1024)
+def _global_names(code: types.CodeType) -> frozenset[str]:
+    """The globals that `code` reads. Its `co_names` would list attributes too."""
+    names = frozenset(x.argval for x in dis.get_instructions(code) if x.opname == "LOAD_GLOBAL")
+    return names.union(*(_global_names(x) for x in code.co_consts if inspect.iscode(x)))
 
 
 def _redraw(layer: Layer) -> None:

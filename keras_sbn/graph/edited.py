@@ -12,7 +12,7 @@ from keras import tree
 from keras.layers import Layer
 from keras.saving import deserialize_keras_object, serialize_keras_object
 
-from keras_sbn.graph.finding import describe
+from keras_sbn.graph.finding import describe, refuse_to_lose, training_methods
 from keras_sbn.graph.inputs import input_shapes
 from keras_sbn.graph.steps import Step, tensors_in
 from keras_sbn.ops import Tensor
@@ -78,6 +78,10 @@ class Edited(internals.NotTracedAlone, keras.Model):
         outputs = self.layer(*args, **kwargs)
         self._restore(last_chance=True)
         return outputs
+
+    def compile(self, *args: Any, **kwargs: Any) -> None:
+        refuse_to_lose(self.layer, training_methods(self.layer))
+        super().compile(*args, **kwargs)
 
     def compute_mask(self, inputs: Any, previous_mask: Any) -> None:
         """The outputs already carry the masks that `layer` gave them."""
@@ -183,7 +187,8 @@ class Edited(internals.NotTracedAlone, keras.Model):
             old = layer_at(self.layer, path)
             if old is not None and (old.built or shape is None or last_chance):
                 if shape is not None:
-                    build_in_place_of(old, new, shape)
+                    with in_place_of(old):
+                        new.build(shape)
                 internals.become(old, new)
             elif last_chance:
                 raise ValueError(
@@ -204,7 +209,8 @@ def list_edits(
 
     There is none for a layer that the config of `holder` holds, or that it would make anyway.
     """
-    paths, edits = places(holder), dict(earlier)
+    paths = places(holder)
+    edits = {paths.get(layer_at(holder, path), path): was for path, was in earlier.items()}
     in_config: set[tuple[str, str]] = set()
     with contextlib.suppress(Exception):  # Then neither it nor its original can be saved.
         in_config.update(_layers_in(serialize_keras_object(holder)))
@@ -241,16 +247,22 @@ def _layers_in(config: Any) -> Iterator[tuple[str, str]]:
 def places(holder: Layer) -> dict[Layer, str]:
     """The shortest path to each layer in `holder`, such as "blocks/0/norm".
 
-    Names would not do, since Keras numbers them anew in every process.
+    Names would not do, since Keras numbers them anew in every process. For that reason, an
+    attribute that is named after its layer is the last resort.
     """
-    queue: list[tuple[tuple[str, ...], Any]] = [((), holder)]
-    seen = {id(holder)}
-    for path, value in queue:
-        for key, child in _children(value):
-            if isinstance(child, Layer | list | tuple | dict) and id(child) not in seen:
-                seen.add(id(child))
-                queue.append(((*path, key), child))
-    return {value: "/".join(path) for path, value in queue[1:] if isinstance(value, Layer)}
+
+    def search(by_names: bool) -> dict[Layer, str]:
+        queue: list[tuple[tuple[str, ...], Any]] = [((), holder)]
+        seen = {id(holder)}
+        for path, value in queue:
+            for key, child in _children(value):
+                is_held = isinstance(child, Layer | list | tuple | dict) and id(child) not in seen
+                if is_held and (by_names or key != getattr(child, "name", None)):
+                    seen.add(id(child))
+                    queue.append(((*path, key), child))
+        return {value: "/".join(path) for path, value in queue[1:] if isinstance(value, Layer)}
+
+    return search(by_names=True) | search(by_names=False)
 
 
 def layer_at(holder: Layer, path: str) -> Layer | None:
@@ -261,12 +273,13 @@ def layer_at(holder: Layer, path: str) -> Layer | None:
     return value if isinstance(value, Layer) else None
 
 
-def build_in_place_of(old: Layer, new: Layer, input_shape: Any) -> None:
-    """Builds `new` under the path of `old`. Torch overlooks a weight whose path another has."""
+@contextlib.contextmanager
+def in_place_of(old: Layer) -> Iterator[None]:
+    """A layer that is built here gets the path of `old`. Keras and torch need unique paths."""
     with contextlib.ExitStack() as stack:
         for name in (old.path or "").split("/")[:-1]:
             stack.enter_context(keras.name_scope(name))
-        new.build(input_shape)
+        yield
 
 
 def _children(value: Any) -> Iterator[tuple[str, Any]]:

@@ -11,6 +11,8 @@ from keras.layers import Layer
 from keras_sbn.graph.steps import is_graph
 from keras_sbn.runtime import internals
 
+_TRAINING_METHODS = ("train_step", "test_step", "compute_loss", "compute_metrics")
+
 Kinds = type[Layer] | tuple[type[Layer], ...]
 
 
@@ -72,6 +74,21 @@ def own_methods(instance: Any) -> dict[str, Any]:
     """What the classes of `instance` define, down to the first that is Keras's own."""
     classes = itertools.takewhile(lambda cls: not is_stock(cls), type(instance).__mro__)
     return {name: x for cls in reversed(list(classes)) for name, x in vars(cls).items()}
+
+
+def training_methods(model: Layer) -> list[str]:
+    """The steps of `fit` and `evaluate` that `model`, or the model that it wraps, overrides."""
+    parts = [model, getattr(model, "layer", model)]
+    return [name for name in _TRAINING_METHODS if any(name in own_methods(x) for x in parts)]
+
+
+def refuse_to_lose(model: Layer, methods: list[str]) -> None:
+    if methods:
+        raise ValueError(
+            f"Model {describe(model)} has its own `{'` and `'.join(methods)}`, which the new model "
+            "cannot take over. Start from a plain `keras.Model` that holds only the network, and "
+            "call the result from your own class."
+        )
 
 
 def uncompiled_methods(layer: Layer) -> dict[str, Any]:

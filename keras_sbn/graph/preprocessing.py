@@ -29,7 +29,8 @@ def add_preprocessing(graph: Graph, model: keras.Model, copy: Callable[[Any], An
     shape = list(x.shape)
     for i, layer in enumerate(stack):
         stack[i] = copy(layer)
-        if type(layer) is layers.Resizing:
+        # An older keras-hub has a subclass of its own.
+        if isinstance(layer, layers.Resizing) and type(layer).__module__.startswith("keras"):
             stack[i] = _resize_like(layer)
             first = 2 if layer.data_format == "channels_first" else 1
             shape[first : first + 2] = None, None

@@ -1,6 +1,5 @@
 """Rebuilds a model, level by level, with some layers replaced and the others copied."""
 
-import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -11,15 +10,13 @@ from keras.layers import Layer
 
 from keras_sbn.graph import steps
 from keras_sbn.graph.copying import Copier
-from keras_sbn.graph.edited import Edited, Removed, build_in_place_of, list_edits
-from keras_sbn.graph.finding import describe, own_methods, sublayers
+from keras_sbn.graph.edited import Edited, Removed, in_place_of, list_edits
+from keras_sbn.graph.finding import own_methods, refuse_to_lose, sublayers, training_methods
 from keras_sbn.graph.inputs import input_shapes, input_specs
 from keras_sbn.graph.opening import as_graph, opens
 from keras_sbn.graph.preprocessing import add_preprocessing
 from keras_sbn.graph.steps import Graph, Step, is_graph, match, needed, substitute
 from keras_sbn.graph.verifying import check_copy
-
-_TRAINING_METHODS = ("train_step", "test_step", "predict_step", "compute_loss", "compute_metrics")
 
 
 @dataclass
@@ -32,6 +29,7 @@ class Draft:
     extra: KerasTensor
     # The `id`s of the inputs that the original reads. Those no longer read are dropped.
     read: set[int]
+    kind: type[keras.Model] = keras.Model
 
 
 class Rewriter:
@@ -40,19 +38,26 @@ class Rewriter:
     `replacements` maps a layer to a new layer, to None to remove it, or, where a graph calls it,
     to a function of its input. New layers come out built if the old ones were, and the caller
     gives them their weights. A subclass may pass them an extra input.
+
+    A model's own training methods are kept, or the model is refused, unless the result is only
+    `for_inference`.
     """
 
     extra_name = "extra"
 
-    def __init__(self, replacements: Mapping[Layer, Callable[..., Any] | None]) -> None:
-        self._replacements = replacements
+    def __init__(
+        self, replacements: Mapping[Layer, Callable[..., Any] | None], for_inference: bool = False
+    ) -> None:
+        self._replacements, self._for_inference = replacements, for_inference
+        self._originals = {new: old for old, new in replacements.items()}
         self._stand_ins = {
             old: Removed(name=old.name, dtype=old.dtype_policy) if new is None else new
             for old, new in replacements.items()
             if new is None or isinstance(new, Layer)
         }
         for old, new in self._stand_ins.items():
-            new.trainable = old.trainable
+            if new.trainable != old.trainable:  # Setting it overwrites that of each weight.
+                new.trainable = old.trainable
         self._nested: dict[keras.Model, tuple[Draft, keras.Model]] = {}
         self._holders: dict[Layer, Layer] = {}
         self._unchecked: dict[Layer, tuple[Layer, Layer, dict[Layer, Layer]]] = {}
@@ -69,7 +74,7 @@ class Rewriter:
         if isinstance(new, Edited):
             if model.built:
                 new.build_like_its_layer()
-            _warn_of_lost_methods(model)
+            refuse_to_lose(old, _predict_step(old))  # The wrapper's `compile` checks the others.
         return new
 
     def edit(self, model: keras.Model) -> Draft:
@@ -78,8 +83,17 @@ class Rewriter:
         return self._edit_graph(model, as_graph(model))
 
     def finish(self, draft: Draft) -> keras.Model:
-        _warn_of_lost_methods(draft.model)
-        add_preprocessing(draft.graph, draft.model, self._copy)
+        old = draft.model
+        if own := _predict_step(old) + ([] if self._for_inference else training_methods(old)):
+            # A class that is made as `Mine(inputs, outputs)` can hold the new graph too.
+            if (
+                not is_graph(old)
+                or "__init__" in own_methods(old)
+                or isinstance(old, keras.Sequential)
+            ):
+                refuse_to_lose(old, own)
+            draft.kind = type(old)
+        add_preprocessing(draft.graph, old, self._copy)
         return self._build(draft)
 
     def adapt_input(self, old: Layer, new: Any, x: Any, mask: Any, extra: Any) -> tuple[Any, Any]:
@@ -155,7 +169,8 @@ class Rewriter:
             for inner, new in replaced.items():
                 if inner.built and not new.built:
                     shape = self.adapt_input(inner, new, input_shapes(inner), None, None)[0]
-                    build_in_place_of(inner, new, shape)
+                    with in_place_of(inner):
+                        new.build(shape)
             copy = self._copy(holder)
             self._holders[old] = self.enclose(copy, list_edits(copy, replaced, earlier), old)
             if isinstance(self._holders[old], Edited):
@@ -173,6 +188,9 @@ class Rewriter:
             self._check(
                 operation, *operation.unpack(args[0], kwargs) if is_edited else (args, kwargs)
             )
+        if operation in self._originals:
+            with in_place_of(self._originals[operation]):
+                return operation(*args, **kwargs)
         return operation(*args, **kwargs)
 
     def _build(self, draft: Draft) -> keras.Model:
@@ -190,7 +208,7 @@ class Rewriter:
         if isinstance(old, keras.Sequential) and is_chain:
             model = keras.Sequential([inputs, *layers], name=old.name, trainable=old.trainable)
         else:
-            model = keras.Model(inputs, outputs, name=old.name, trainable=old.trainable)
+            model = draft.kind(inputs, outputs, name=old.name, trainable=old.trainable)
         # `compile` reads the model's own policy to decide on loss scaling.
         model.dtype_policy = old.dtype_policy
         if opens(old):
@@ -202,10 +220,5 @@ def _skip(x: KerasTensor) -> KerasTensor:
     return x
 
 
-def _warn_of_lost_methods(model: keras.Model) -> None:
-    if lost := [f"`{name}`" for name in _TRAINING_METHODS if name in own_methods(model)]:
-        warnings.warn(
-            f"Model {describe(model)} has its own {' and '.join(lost)}, but the new model uses "
-            "Keras's. To keep yours, call the new model from a class that defines them.",
-            stacklevel=4,
-        )
+def _predict_step(model: keras.Model) -> list[str]:
+    return [name for name in own_methods(model) if name == "predict_step"]

@@ -1,16 +1,20 @@
-"""Checks that a custom layer does with its new sublayers just what it did with the old."""
+"""Trial runs on made-up rows, for what only a layer's `call` knows."""
 
 import contextlib
-from collections.abc import Mapping
+import itertools
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import keras
+from keras import KerasTensor, tree
 from keras.layers import Layer
 
-from keras_sbn.graph.finding import describe, may_grow, sublayers, uncompiled_methods
-from keras_sbn.graph.inputs import made_up, same_values
+from keras_sbn.graph.copying import Copier
+from keras_sbn.graph.finding import describe, is_stock, may_grow, sublayers, uncompiled_methods
+from keras_sbn.graph.inputs import input_specs, made_up, same_values
+from keras_sbn.graph.steps import is_graph
 from keras_sbn.runtime import internals
-from keras_sbn.runtime.interception import intercept
+from keras_sbn.runtime.interception import around, intercept
 
 _ROWS = 2
 
@@ -30,8 +34,8 @@ def check_copy(
 
     def as_old(layer: Layer, inputs: Any) -> Any:
         # Of an old layer and its replacement, one may take `[x, extra]` and the other `x` alone.
-        old, x = olds.get(layer, layer), keras.tree.flatten(inputs)[0]
-        is_pair = takes_pairs.setdefault(old, keras.tree.is_nested(inputs))
+        old, x = olds.get(layer, layer), tree.flatten(inputs)[0]
+        is_pair = takes_pairs.setdefault(old, tree.is_nested(inputs))
         return type(old).call(old, [x, None] if is_pair else x)
 
     def run(layer: Layer) -> Any:
@@ -59,3 +63,48 @@ def check_copy(
     # One that draws random numbers of its own does not even agree with itself.
     if not same_values(found, expected) and same_values(run(holder), expected):
         raise ValueError(problem)
+
+
+def without_batch_axis(model: keras.Model, layers: Sequence[Layer]) -> list[Layer]:
+    """Those of `layers` whose input's first axis is not the batch axis of `model`.
+
+    The model is traced for a batch size that no other axis of its inputs has. One that cannot be
+    traced for that size is not checked.
+    """
+    if _has_only_stock_layers(model) or not model.built:
+        return []
+    moved = {}
+
+    def note(layer: Layer, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if tree.flatten([args, kwargs.get("inputs")])[0].shape[0] not in (rows, None):
+            moved[watched[layer]] = True
+        return call(*args, **kwargs)
+
+    # Tracing would build in the original what only a call reaches.
+    is_built = all(layer.built for layer in sublayers(model))
+    copy = (lambda layer: layer) if is_built else Copier(model)
+    traced, watched = copy(model), {copy(layer): layer for layer in layers}
+    with contextlib.suppress(Exception), around(list(watched), note):
+        inputs = input_specs(model)
+        sizes = {size for x in tree.flatten(inputs) for size in x.shape}
+        rows = next(size for size in itertools.count(11, 2) if size not in sizes)
+        inputs = tree.map_structure(lambda x: KerasTensor((rows, *x.shape[1:]), x.dtype), inputs)
+        _Traced(traced).compute_output_spec(inputs)
+    return list(moved)
+
+
+class _Traced(keras.Operation):
+    """Has no rule for its shapes, so Keras traces the real `call` of `model`, without values."""
+
+    def __init__(self, model: keras.Model) -> None:
+        super().__init__(name="traced")
+        self.call = model
+
+
+def _has_only_stock_layers(model: Layer) -> bool:
+    """Keras's layers keep the batch axis first. Its operations, and users' code, need not."""
+    if is_graph(model):
+        operations = model.layers if isinstance(model, keras.Sequential) else model.operations
+        return all(isinstance(x, Layer) and _has_only_stock_layers(x) for x in operations)
+    parts = [model, *sublayers(model)]
+    return all(is_stock(type(x)) and not isinstance(x, keras.layers.Lambda) for x in parts)

@@ -1,7 +1,7 @@
 """From BatchNormalization to SupervisedBatchNormalization."""
 
+import contextlib
 import inspect
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -21,8 +21,10 @@ from keras_sbn.graph.finding import (
     may_grow,
     sublayers,
 )
+from keras_sbn.graph.inputs import input_specs, made_up
 from keras_sbn.graph.opening import hidden_layers
 from keras_sbn.graph.steps import Step, inputs_of, is_graph
+from keras_sbn.graph.verifying import without_batch_axis
 from keras_sbn.layers.sbn.layer import SupervisedBatchNormalization
 from keras_sbn.runtime.host import assign, copy_weights
 from keras_sbn.surgery.norm_config import shared_config
@@ -83,7 +85,7 @@ def convert(
     """
     kinds = _check_replace(replace)
     layers = find_layers(model, kinds)
-    _check_complete(model)
+    _check_complete(model, kinds)
     if not layers:
         names = " or ".join(kind.__name__ for kind in kinds)
         raise ValueError(
@@ -97,6 +99,12 @@ def convert(
         )
     layers, hidden = select(model, layers, only), hidden_layers(model)
     _check_one_context(model, layers)
+    if moved := without_batch_axis(model, layers):
+        raise ValueError(
+            f"SBN takes one context for each row, but the first axis of what {describe(moved[0])} "
+            "is fed is not the batch axis: a transpose or a reshape has moved it. Leave that layer "
+            "out with `only`, or put the batch axis first again."
+        )
     replacements = {
         old: _replacement(old, kinds, old in hidden, num_contexts, layer_args) for old in layers
     }
@@ -120,21 +128,24 @@ def convert(
     return converted
 
 
-def _check_complete(model: keras.Model) -> None:
+def _check_complete(model: keras.Model, kinds: Kinds) -> None:
     """A custom layer may make its norms in `build`, where they would be missed."""
     unbuilt = [
         describe(layer)
         for layer in [model, *sublayers(model)]
         if may_grow(layer) and type(layer).build.__module__.split(".")[0] not in _KNOWN
     ]
+    if unbuilt and model.built:  # They may be unused, so see whether a call makes any norm.
+        copy = copy_model(model)
+        with contextlib.suppress(Exception):  # Made-up rows need not be valid.
+            copy(made_up(input_specs(model), 2))
+        if len(find_layers(copy, kinds)) == len(find_layers(model, kinds)):
+            return
     if unbuilt:
-        message = (
+        raise ValueError(
             f"These layers are not built, so any norm that their `build` makes cannot be reached: "
             f"{', '.join(unbuilt)}. Call the model on a batch first."
         )
-        if not model.built:
-            raise ValueError(message)
-        warnings.warn(message, stacklevel=3)
 
 
 def _check_one_context(model: keras.Model, layers: list[Layer]) -> None:

@@ -89,7 +89,7 @@ def fold(model: keras.Model, context: int | str | None = None) -> keras.Model:
         if is_assignment and find_readers(graph, step.outputs[0]).layers:
             replacements[step.operation] = _constant(k, (), "int32")
     sources = _context_inputs(graph)
-    rewriter = _Folder(replacements)
+    rewriter = _Folder(replacements, for_inference=True)
     if not is_graph(model) and (isinstance(model, WithContext) or not sources):
         folded = rewriter.rewrite(model)
     else:

@@ -28,7 +28,7 @@ from tests.surgery.networks import (
 )
 
 X = rows(4)
-TIED = None
+TIED, GAIN = None, 1.0
 
 
 class Scaled(layers.Dense):
@@ -130,6 +130,24 @@ def test_a_copy_predicts_as_the_original_did_after_that_has_changed(kind):
     assert not np.allclose(run(model, X), expected)
     assert_close(run(copy, X), expected)
     assert_close(run(converted, [X, IDS]), expected)
+
+
+def test_a_copy_reads_the_globals_of_a_script_as_they_are_now(monkeypatch):
+    class Amplified(layers.Layer):
+        def call(self, x):
+            return GAIN * ops.matmul(x, TIED.kernel)
+
+    model = chain(tied_through_a_global()[0], Amplified())
+    expected, copy = run(model, X), copy_model(model)
+    monkeypatch.setitem(globals(), "GAIN", 3.0)
+    assert_close(run(copy, X), 3 * expected)
+
+
+def test_weights_that_a_copy_builds_later_are_its_own():
+    model = Indirect(Helper)
+    copy = copy_model(model)
+    run(copy, X)
+    assert (len(copy.weights), len(model.weights)) == (2, 0)
 
 
 def test_a_layer_held_in_what_cannot_be_copied_is_named():

@@ -12,7 +12,7 @@ from keras import layers, ops
 from keras.layers import BatchNormalization as BN
 from keras.layers import LayerNormalization as LN
 
-from keras_sbn import ContextModel, add_context
+from keras_sbn import ContextModel
 from keras_sbn.contexts.id_input import find_contexts
 from keras_sbn.contexts.resizing import resize
 from keras_sbn.graph.finding import find_layers
@@ -27,6 +27,7 @@ from tests.surgery.networks import (
     IDS,
     SBN,
     Block,
+    add_context,
     assert_close,
     assert_independent,
     assert_weights_equal,
@@ -164,7 +165,8 @@ def test_weights_keep_paths_of_their_own(tmp_path):
     """Torch would not clear the gradient of a weight whose path another has."""
     converted = convert(subclassed()[0], 3)
     models = [converted, reloaded(converted, tmp_path)]
-    for model in models:
+    blocks = [keras.Sequential([BN(name="norm")], name=name) for name in "ab"]
+    for model in [*models, convert(chain(*blocks), 3)]:
         paths = [weight.path for weight in model.weights]
         assert len(set(paths)) == len(paths)
 
@@ -264,7 +266,6 @@ class Idle(layers.Layer):
         return self.norm(self.auxiliary(x) if training else x)
 
 
-@pytest.mark.filterwarnings("ignore:.*fewer than 20 rows")
 def test_norms_that_inference_never_calls_are_no_obstacle(tmp_path):
     plain = scramble(chain(BN()))
     model = chain(idle := Idle())
@@ -415,10 +416,123 @@ def test_calls_without_a_context_are_explained():
         run(converted.get_layer("block0"), X)
 
 
-def test_a_lost_training_step_is_reported():
-    class Own(Net):
-        def train_step(self, data):
-            return {}
+class Counts:
+    def compute_loss(self, *args, **kwargs):
+        return super().compute_loss(*args, **kwargs) * 0 + 7
 
-    with pytest.warns(UserWarning, match="has its own `train_step`"):
-        convert(called(Own(), X)[0], 3)
+
+@pytest.mark.one_backend
+def test_a_models_own_training_methods_are_used_or_refused():
+    class Guide(Counts, keras.Model):
+        pass
+
+    class WithState(Counts, keras.Model):
+        def __init__(self, *args):
+            super().__init__(*args)
+
+    class Subclassed(Counts, Plain):
+        pass
+
+    x = keras.Input((4,))
+    converted = convert(Guide(x, BN()(x)), 3)
+    converted.compile("sgd", "mse")
+    assert converted.train_on_batch([X, IDS], Z) == 7
+    assert "Guide" not in fold(converted, 0).to_json()
+    with pytest.raises(ValueError, match="has its own `compute_loss`"):
+        convert(WithState(x, BN()(x)), 3)
+    model, _ = called(Subclassed(), X)
+    converted = convert(model, 3)
+    assert_close(run(converted, [X, IDS]), run(model, X))
+    with pytest.raises(ValueError, match="has its own `compute_loss`"):
+        converted.compile("sgd", "mse")
+
+
+class TimeMajor(layers.Layer):
+    def build(self, input_shape):
+        self.norm = BN(name="norm")
+
+    def call(self, x):
+        return ops.swapaxes(self.norm(ops.swapaxes(x, 0, 1)), 0, 1)
+
+
+@pytest.mark.parametrize("batch_shape", [(None, None, 4), (12, 12, 4)])
+def test_a_norm_behind_a_moved_batch_axis_is_refused(batch_shape):
+    x = keras.Input(batch_shape=batch_shape)
+    swapped = ops.swapaxes(x, 0, 1)
+    for y in (BN(name="norm")(swapped), TimeMajor()(x)):
+        with pytest.raises(ValueError, match=r"'norm'.* is not the batch axis"):
+            convert(keras.Model(x, y), 3)
+    model, values = scramble(keras.Model(x, BN()(ops.swapaxes(swapped, 0, 1)))), rows(12, 4)
+    assert_close(run(convert(model, 3), [values, IDS]), run(model, values))
+
+
+@pytest.mark.one_backend
+def test_a_norm_that_no_call_has_made_yet_is_not_missed():
+    class Later(layers.Layer):
+        def __init__(self, is_used):
+            super().__init__()
+            self.block, self.is_used = Residual(name="late"), is_used
+
+        def build(self, input_shape):
+            pass
+
+        def compute_output_shape(self, input_shape):
+            return input_shape
+
+        def call(self, x):
+            return self.block(x) if self.is_used else x
+
+    with pytest.raises(ValueError, match=r"not built.*'late'"):
+        convert(chain(BN(), Later(True)), 3)
+    assert len(find_layers(convert(chain(BN(), Later(False)), 3), SBN)) == 1
+
+
+def test_a_norm_in_a_recurrent_cell_predicts_as_before():
+    class Cell(layers.Layer):
+        state_size = 4
+
+        def build(self, input_shape):
+            self.norm = BN()
+            self.norm.build(input_shape)
+
+        def call(self, x, states):
+            y = ops.tanh(self.norm(x) + states[0])
+            return y, [y]
+
+    model, x = chain(layers.RNN(Cell()), shape=(3, 4)), rows(3, 4)
+    assert_close(run(convert(model, 3), [x, IDS]), run(model, x))
+
+
+def test_a_recomputed_norm_gets_the_context_of_its_own_call():
+    class Recomputed(Residual):
+        def call(self, x, training=None):
+            return x + ops.tanh(
+                keras.remat(lambda y: self.norm(y, training=training))(self.dense(x))
+            )
+
+    weights = []
+    for kind in (Residual, Recomputed):
+        keras.utils.set_random_seed(0)
+        block = convert(chain(kind()), 3)
+        x, first, second = keras.Input((4,)), *(keras.Input((), dtype="int32") for _ in "ab")
+        model = keras.Model([x, first, second], block([block([x, first]), second]))
+        model.compile(keras.optimizers.SGD(1.0), "mse", jit_compile=False)
+        model.train_on_batch([X, IDS, np.sort(IDS)], Z)
+        weights.append([weight.numpy() for weight in model.trainable_weights])
+    assert_close(*weights, 1e-4)
+
+
+@pytest.mark.one_backend
+def test_a_norm_that_is_also_held_under_its_automatic_name_reloads(tmp_path):
+    @register
+    class Named(layers.Layer):
+        def build(self, input_shape):
+            self.all_norms = [BN()]
+            self.all_norms[0].build(input_shape)
+            setattr(self, self.all_norms[0].name, self.all_norms[0])
+
+        def call(self, x):
+            return self.all_norms[0](x)
+
+    converted = scramble(convert(chain(Named()), 3))
+    assert_close(run(reloaded(converted, tmp_path), [X, IDS]), run(converted, [X, IDS]))

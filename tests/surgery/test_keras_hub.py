@@ -6,9 +6,19 @@ import pytest
 from keras.layers import BatchNormalization as BN
 from keras.layers import LayerNormalization as LN
 
-from keras_sbn import WSConv2D, add_context, convert, fold, recalibrate, to_norm_free
+from keras_sbn import WSConv2D, convert, fold, to_norm_free
 from keras_sbn.graph.finding import find_layers
-from tests.surgery.networks import IDS, SBN, assert_close, reloaded, rows, run, scramble
+from tests.surgery.networks import (
+    IDS,
+    SBN,
+    add_context,
+    assert_close,
+    recalibrate,
+    reloaded,
+    rows,
+    run,
+    scramble,
+)
 
 keras_hub = pytest.importorskip("keras_hub", exc_type=ImportError)
 

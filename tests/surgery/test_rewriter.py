@@ -8,7 +8,6 @@ from keras.layers import BatchNormalization as BN
 
 from keras_sbn.surgery.convert import convert
 from keras_sbn.surgery.fold import fold
-from keras_sbn.surgery.recalibrate import recalibrate
 from tests.surgery.networks import (
     IDS,
     SBN,
@@ -20,6 +19,7 @@ from tests.surgery.networks import (
     bn_mlp,
     chain,
     of_kind,
+    recalibrate,
     reloaded,
     rows,
     run,
