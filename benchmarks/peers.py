@@ -165,7 +165,7 @@ class Riemann(Peer):
         ways = {"logistic": lambda: self.logistic.predict, "LDA": lambda: self.shared.predict}
         if y is not None:
             ways["own LDA"] = partial(own_lda, self.shared, features, y)
-            own = cache(lambda: LogisticRegression().fit(features, y))
+            own = cache(lambda: LogisticRegression(max_iter=1000).fit(features, y))
             ways["own logistic"] = lambda: own().predict
             ways["both logistics"] = lambda: partial(self._vote, own())
             for share in 0.25, 0.5, 0.75, 1.0:
@@ -235,12 +235,22 @@ def scores(
     return found
 
 
+def table(accuracies: dict[str, dict[int, list[float]]]) -> str:
+    """Each method's mean over the contexts, by the labels of each class."""
+    lines = [f"{'labels of each class':<22}" + "".join(f"{count:>7}" for count in COUNTS)]
+    for name, found in accuracies.items():
+        cells = [f"{np.mean(found[n]):7.1f}" if n in found else f"{'-':>7}" for n in COUNTS]
+        lines.append(f"{name:<22}" + "".join(cells))
+    return "\n".join(lines)
+
+
 def print_accuracy(data: Data) -> None:
     folds = [scores(*protocol.split(data, fold)) for fold in range(protocol.FOLDS)]
-    print(f"{'labels of each class':<22}", *(f"{count:>6}" for count in COUNTS))
-    for name in PEERS:
-        cells = [[a for fold in folds for a in fold[name].get(n, {}).values()] for n in COUNTS]
-        print(f"{name:<22}", *(f"{np.mean(cell):6.1f}" if cell else "     -" for cell in cells))
+    joined = {
+        name: {n: [value for fold in folds for value in fold[name][n].values()] for n in counts}
+        for name, counts in folds[0].items()
+    }
+    print(table(joined))
 
 
 def print_times(data: Data, seconds: float = 2) -> None:
