@@ -119,7 +119,7 @@ def make_study(case: Case, seeds: int) -> Study:
 def trial(study: Study, seed: int, path: Path) -> Trial:
     """One seed's predictions, from `path` if they are there already."""
     if not path.exists():
-        rows, predictions = study.run(seed)
+        rows, predictions, _ = study.run(seed)
         with replacing(path) as temporary:
             np.savez(temporary, allow_pickle=False, rows=rows, **predictions)
     with np.load(path) as saved:

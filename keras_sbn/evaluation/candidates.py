@@ -1,18 +1,17 @@
 """The user's model: what `compare` requires of it, and its copies."""
 
-import collections
 from typing import Any
 
 import keras
 import numpy as np
 from keras.layers import BatchNormalization, LayerNormalization
 
+from keras_sbn.adaptation.model import ContextModel
 from keras_sbn.graph.copying import copy_model
 from keras_sbn.graph.finding import describe, find_layers
 from keras_sbn.graph.inputs import input_specs
 from keras_sbn.graph.steps import is_graph
 from keras_sbn.layers.sbn.layer import SupervisedBatchNormalization
-from keras_sbn.optimizers.copying import copy_optimizer
 from keras_sbn.runtime.host import to_host
 from keras_sbn.surgery.convert import convert
 
@@ -43,18 +42,32 @@ def check_model(model: keras.Model) -> int:
     return int(np.prod(shapes[0][1:]))
 
 
-def norm_to_replace(model: keras.Model, frozen_will_do: bool) -> type[keras.Layer]:
-    """BatchNormalization if `model` has any that SBN can replace, or else LayerNormalization."""
-    for kind in (BatchNormalization, LayerNormalization):
-        adaptable = frozen_will_do and kind is BatchNormalization
-        if any(layer.trainable or adaptable for layer in find_layers(model, kind)):
-            convert(model, 2, replace=kind)  # What it refuses should fail before any training.
-            return kind
-    frozen = find_layers(model, (BatchNormalization, LayerNormalization))
-    raise ValueError(
-        "`model` must have a trainable BatchNormalization or LayerNormalization for SBN to "
-        f"replace, but {describe(model)} has {'only frozen ones' if frozen else 'none'}."
-    )
+def conversion(model: keras.Model, new_contexts: bool, input_axis: int | None) -> dict[str, Any]:
+    """The arguments with which `convert`, or a `ContextModel`, finds something to normalize.
+
+    That is BatchNormalization if there is any, or else the inputs, or else LayerNormalization.
+    """
+    arguments: dict[str, Any]
+    if any(x.trainable or new_contexts for x in find_layers(model, BatchNormalization)):
+        arguments = {}
+    elif input_axis is not None:
+        arguments = {"input_axis": input_axis}
+    elif any(layer.trainable for layer in find_layers(model, LayerNormalization)):
+        arguments = {"replace": LayerNormalization}
+    else:
+        frozen = find_layers(model, (BatchNormalization, LayerNormalization))
+        raise ValueError(
+            "`model` must have a trainable BatchNormalization or LayerNormalization for SBN to "
+            f"replace, but {describe(model)} has {'only frozen ones' if frozen else 'none'}."
+            + " Pass `input_axis` to normalize its inputs instead."
+            * new_contexts
+        )
+    # What these refuse should fail before any training.
+    if new_contexts:
+        ContextModel(model, [0, 1], **arguments)
+    else:
+        convert(model, 2, **arguments)
+    return arguments
 
 
 def plain_copy(model: keras.Model, reinitialize: bool) -> keras.Model:
@@ -66,40 +79,6 @@ def plain_copy(model: keras.Model, reinitialize: bool) -> keras.Model:
             layer.moving_mean.assign(layer.moving_mean_initializer(shape))
             layer.moving_variance.assign(layer.moving_variance_initializer(shape))
     return copy
-
-
-def compile_like(model: keras.Model, copy: keras.Model) -> None:
-    """Gives `copy` the loss and the metrics of `model`, and an optimizer with the same recipe."""
-    originals = _weights_by_name(model)
-    pairs = [(originals[key], w) for key, w in _weights_by_name(copy).items() if key in originals]
-    optimizer = copy_optimizer(model.optimizer, pairs)
-    config = model.get_compile_config()
-    metrics = {}
-    for key in ("metrics", "weighted_metrics"):
-        try:
-            metrics[key] = keras.saving.deserialize_keras_object(config[key])
-        except (TypeError, ValueError):  # An unregistered metric; only a callback would miss it.
-            continue
-    copy.compile(
-        optimizer,
-        model.loss,
-        loss_weights=config["loss_weights"],
-        run_eagerly=model.run_eagerly,
-        steps_per_execution=model.steps_per_execution,
-        jit_compile=model.jit_compile,
-        **metrics,
-    )
-
-
-def _weights_by_name(model: keras.Model) -> dict[tuple[Any, ...], keras.Variable]:
-    """A copy keeps the names of a weight and its layer, but not the path that leads to them."""
-    times: collections.Counter[tuple[str, ...]] = collections.Counter()
-    found = {}
-    for weight in model.trainable_weights:
-        name = tuple(weight.path.split("/")[-2:])
-        found[name, times[name]] = weight  # Nested models may each have a layer of one name.
-        times[name] += 1
-    return found
 
 
 def diverged(model: keras.Model) -> bool:

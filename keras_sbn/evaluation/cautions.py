@@ -75,7 +75,7 @@ def _about_values(data: StudyData) -> list[str]:
     ]
 
 
-def about_splits(data: StudyData, plan: Plan) -> list[str]:
+def about_splits(data: StudyData, plan: Plan, with_labels: bool = False) -> list[str]:
     """What the user's `cv` holds out. Every seed has the same splits."""
     splits, found = plan.splits[0], []
     if not plan.new_contexts:
@@ -96,6 +96,8 @@ def about_splits(data: StudyData, plan: Plan) -> list[str]:
             "uncertain. The next context may differ from all of them."
         )
     first, second = first[held_out], second[held_out]
+    if with_labels:  # These rows are even by design, but a class may have none.
+        first = second * (first > 0) + (first > 0)
     rows = first.sum(axis=1, keepdims=True)
     gaps = np.abs(first / rows - second / second.sum(axis=1, keepdims=True)).sum(axis=1) / 2
     by_chance = np.sqrt((first + second > 0).sum(axis=1) / (np.pi * rows[:, 0]))
@@ -127,8 +129,8 @@ def about_model(model: keras.Model, reinitialize: bool) -> list[str]:
     return found
 
 
-def about_scores(outcomes: Outcomes, trials: Sequence[Trial], failure: str) -> list[str]:
-    """What could not be scored. `failure` is the scorer's last complaint."""
+def about_scores(outcomes: Outcomes, trials: Sequence[Trial]) -> list[str]:
+    """What could not be scored."""
     found = []
     broken = {m for t in trials for m, values in t.predictions.items() if np.isnan(values).any()}
     if broken:
@@ -139,12 +141,12 @@ def about_scores(outcomes: Outcomes, trials: Sequence[Trial], failure: str) -> l
             f"Some predictions of {', '.join(sorted(broken))} were NaN, and {effect}. Check `x` "
             "for NaN, and the learning rate."
         )
-    if failure:
+    if outcomes.complaint:
         lacking = np.any([np.isnan(outcomes.by_context(m)) for m in outcomes.scores], axis=0)
         names = [name for name, lacks in zip(outcomes.names, lacking, strict=True) if lacks]
         found.append(
             f"Some scores are undefined{f', in {_listed(names)}' if names else ''}, and are left "
-            f"out of the means. The scorer said: {failure}"
+            f"out of the means. The scorer said: {outcomes.complaint}"
         )
     return found
 
@@ -153,7 +155,7 @@ def about_guessing(
     outcomes: Outcomes, choice: str, scorer: Scorer, splits: Sequence[Split]
 ) -> list[str]:
     """Whether the chosen method beats a constant. If not, a gain may only be a step towards it."""
-    data, failure, guesses = scorer.data, scorer.failure, []
+    data, guesses = scorer.data, []
     for split in splits:
         if data.is_classification:
             guess = np.log(data.counts(split.train).sum(axis=0) + 1)
@@ -161,7 +163,7 @@ def about_guessing(
             guess = data.targets[split.train].mean(axis=0)
         guesses.append(np.broadcast_to(guess, (len(split.test), *guess.shape)))
     rows = np.concatenate([split.test for split in splits])
-    constant, scorer.failure = scorer.by_context(rows, np.concatenate(guesses)), failure
+    constant = scorer.by_context(rows, np.concatenate(guesses))
     lead = float(known_mean(outcomes.by_context(choice) - constant))
     if not lead <= 0:  # NaN too: some scores are undefined for a constant.
         return []

@@ -1,16 +1,14 @@
 """Do contexts help on this data? BN against SBN, with the controls that keep the answer honest."""
 
-import contextlib
-import random
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import keras
-import numpy as np
 
 from keras_sbn.evaluation.report import ComparisonReport
 from keras_sbn.evaluation.study import Study
+from keras_sbn.evaluation.training import keeping_random_state
 
 
 def compare(
@@ -25,6 +23,8 @@ def compare(
     reinitialize: bool = True,
     cv: Any = None,
     scoring: Any = None,
+    labels_per_class: int | None = None,
+    input_axis: int | None = None,
     **fit_args: Any,
 ) -> ComparisonReport:
     """Trains copies of a model with and without contexts, and scores them on held-out data.
@@ -35,6 +35,8 @@ def compare(
 
     - `bn`: the model as it is;
     - `bn+zscore`: the same, with each context's inputs standardized by its own mean and deviation;
+    - `bn+finetune`, with `labels_per_class`: the model with its last layer fine-tuned for each
+      context, at a rate that is chosen on the training contexts;
     - `bn+adapt`: the model trained as it is, then wrapped in a `ContextModel` and adapted;
     - `sbn-unknown`: a `ContextModel` trained by context, before adapting;
     - `sbn+adapt`: the same, adapted.
@@ -48,12 +50,14 @@ def compare(
     - `sbn-affine`: the same with `per_context_affine=True`;
     - `sbn-unknown`: the `sbn` model given -1 for every context.
 
-    Either way, each seed and split trains three models from the same initial weights. Python's
-    and NumPy's random states are restored afterwards, but the backend's stays reseeded.
+    Either way, each seed and split trains three models from the same initial weights, and a fourth
+    to choose the rate of `bn+finetune`. Their statistics are measured after training. Python's and
+    NumPy's random states are restored afterwards, but the backend's stays reseeded.
 
     Args:
         model: A compiled model with one output, which is left as it was. SBN replaces its
-            `BatchNormalization` layers, or its `LayerNormalization` layers if it has none.
+            `BatchNormalization` layers. If it has none, SBN normalizes the inputs along
+            `input_axis` or, without that, replaces its `LayerNormalization` layers.
         x: An array or a pandas table, or a list or dict of them.
         y: The targets, as the model's loss takes them. They are classes if they are one-hot, or
             integers that the model has outputs for, and otherwise the values of a regression.
@@ -68,6 +72,10 @@ def compare(
             `(train, test)` row numbers. Every seed trains on all of its splits.
         scoring: A scikit-learn scorer or its name, which is applied to each context and reported
             in its own units. A regression needs one. The default is accuracy in percent.
+        labels_per_class: Each held-out context gives only the first so many rows of each class in
+            its first half, with their labels. None gives the whole half, without labels.
+        input_axis: With held-out contexts, the axis of `x` that lists the channels, each of which
+            `bn+zscore` standardizes. None takes the model's channel axis, where that is plain.
         **fit_args: For `fit`, such as `epochs`, but not `validation_data` or callbacks that write
             files. Each run gets copies of the `callbacks`, and a `Recalibrate` among them measures
             that run's training rows instead of its own data. By default a line is printed for
@@ -93,10 +101,11 @@ def compare(
         print(keras_sbn.compare(model, x, y, site, cv=GroupKFold(2), seeds=1, epochs=2))
         ```
     """
-    with _keeping_random_state():
+    with keeping_random_state():
         study = Study(
             model, x, y, contexts, context_names=context_names, seeds=seeds, folds=folds,
-            reinitialize=reinitialize, cv=cv, scoring=scoring, **fit_args,
+            reinitialize=reinitialize, cv=cv, scoring=scoring, labels_per_class=labels_per_class,
+            input_axis=input_axis, **fit_args,
         )  # fmt: skip
         _warn(study.early_warnings)
         report = study.report([study.run(seed) for seed in range(seeds)])
@@ -107,14 +116,3 @@ def compare(
 def _warn(doubts: list[str]) -> None:
     for text in doubts:
         warnings.warn(text, stacklevel=3)
-
-
-@contextlib.contextmanager
-def _keeping_random_state() -> Iterator[None]:
-    """Keras draws its seeds from Python's generator, so later models stay as random as before."""
-    python, numpy = random.getstate(), np.random.get_state()
-    try:
-        yield
-    finally:
-        random.setstate(python)
-        np.random.set_state(numpy)

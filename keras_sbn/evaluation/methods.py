@@ -7,10 +7,12 @@ from typing import Any, NamedTuple
 import keras
 import numpy as np
 
+from keras_sbn.adaptation.extending import NoHeadError, last_dense
 from keras_sbn.adaptation.model import ContextModel
 from keras_sbn.contexts.id_input import find_contexts
-from keras_sbn.evaluation import candidates, recipes
+from keras_sbn.evaluation import candidates, finetuning, recipes
 from keras_sbn.evaluation.training import Run, Setup
+from keras_sbn.optimizers.copying import compile_like
 from keras_sbn.surgery.convert import convert
 
 
@@ -25,6 +27,7 @@ class Method(NamedTuple):
     recipe: str = ""
     # Why it does not exist for a model, or "" if it does.
     obstacle: Callable[[Setup], str] = lambda setup: ""
+    needs_labels: bool = False
 
 
 def _train_plain(run: Run) -> keras.Model:
@@ -60,7 +63,7 @@ def _train_sbn(run: Run, **layer_args: Any) -> keras.Model:
     data = run.data
     sizes = data.counts(run.split.train).sum(axis=1).clip(min=1)
     model = convert(
-        run.plain_copy(), len(sizes), priors=sizes, replace=run.setup.norm, **layer_args
+        run.plain_copy(), len(sizes), priors=sizes, **run.setup.conversion, **layer_args
     )
     feed = find_contexts(model).feed
     moved = run.fit(model, lambda rows: feed(data.inputs(rows), data.contexts[rows]))
@@ -88,9 +91,14 @@ def _predict_zscore(run: Run, model: keras.Model) -> np.ndarray:
     return run.predict(model, run.setup.zscore.apply(run.data, run.split, run.split.test))
 
 
+def _predict_fine_tuned(run: Run, model: keras.Model) -> np.ndarray:
+    run.rates.append(finetuning.choose_rate(run))
+    return finetuning.fine_tuned(run, model, run.rates[-1:])[0]
+
+
 def _context_model(run: Run, network: keras.Model) -> keras.Model:
     names = np.unique(run.data.contexts[run.split.train])
-    return ContextModel(network, contexts=names, replace=run.setup.norm)
+    return ContextModel(network, contexts=names, **run.setup.conversion)
 
 
 def _train_by_context(run: Run) -> keras.Model:
@@ -107,7 +115,8 @@ def _predict_adapted(run: Run, model: keras.Model) -> np.ndarray:
     data, split = run.data, run.split
     if candidates.diverged(model):
         return np.nan * _predict_unknown(run, model)
-    model.adapt(data.inputs(split.adapt), data.contexts[split.adapt])
+    labels = data.labels[split.adapt] if run.setup.labels_per_class else None
+    model.adapt(data.inputs(split.adapt), data.contexts[split.adapt], labels)
     return run.predict(model, data.inputs(split.test), context=data.contexts[split.test])
 
 
@@ -115,18 +124,29 @@ def _predict_bn_adapted(run: Run, trained: keras.Model) -> np.ndarray:
     if candidates.diverged(trained):
         return np.nan * _predict_plain(run, trained)
     model, data, rows = _context_model(run, trained), run.data, run.split.train
-    candidates.compile_like(run.setup.model, model)
+    compile_like(run.setup.model, model)
     model.set_reference(data.inputs(rows), data.y[rows], data.contexts[rows])
     return _predict_adapted(run, model)
 
 
 def _without_bn(setup: Setup) -> str:
-    return "" if setup.has_bn else "the model has no BatchNormalization with statistics to adapt"
+    if "replace" not in setup.conversion:
+        return ""
+    return "the model has no BatchNormalization with statistics to adapt, and no `input_axis`"
 
 
-def _without_measurements(setup: Setup) -> str:
-    measured = any(keras.tree.flatten(setup.zscore.wanted))
-    return "" if measured else "the model's inputs are ids, text or padded sequences"
+def _without_channels(setup: Setup) -> str:
+    if not any(keras.tree.flatten(setup.zscore.wanted)):
+        return "the model's inputs are ids, text or padded sequences"
+    return "" if setup.zscore.axis else "`input_axis` must say which axis lists the channels"
+
+
+def _without_last_layer(setup: Setup) -> str:
+    try:
+        last_dense(setup.model)
+    except NoHeadError as error:
+        return f"the model's last layer cannot be tuned alone: {error}"
+    return ""
 
 
 # For rows of the contexts that the models were trained on.
@@ -150,7 +170,12 @@ NEW_CONTEXTS = (
     Method(
         "bn+zscore", _train_zscore, _predict_zscore,
         "Keep your model, and standardize each context's inputs", recipes.ZSCORE,
-        _without_measurements,
+        _without_channels,
+    ),
+    Method(
+        "bn+finetune", _train_plain, _predict_fine_tuned,
+        "Keep your model, and fine-tune its last layer for each new context", recipes.FINE_TUNED,
+        _without_last_layer, needs_labels=True,
     ),
     Method(
         "bn+adapt", _train_plain, _predict_bn_adapted,

@@ -31,12 +31,14 @@ class Outcomes:
         row_variances: Given two methods, the variance that sampling the rows gives their
             difference in each context. It is None where whole contexts were held out: there the
             question is about the next context, so the contexts themselves are the sample.
+        complaint: Why some context has no score, in the scorer's words.
     """
 
     scores: dict[str, np.ndarray]
     names: tuple[str, ...]
     score_name: str
     row_variances: Callable[[str, str], np.ndarray] | None = None
+    complaint: str = ""
 
     def by_context(self, method: str) -> np.ndarray:
         """The mean over the seeds."""

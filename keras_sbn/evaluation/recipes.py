@@ -1,10 +1,13 @@
 """The lines of code that a report prints for the method that it recommends."""
 
+from collections.abc import Sequence
 from numbers import Real
 from typing import Any
 
 import numpy as np
 
+from keras_sbn.adaptation.extending import last_dense
+from keras_sbn.evaluation.finetuning import STEPS
 from keras_sbn.evaluation.training import Setup
 
 _PREAMBLE = """\
@@ -21,15 +24,15 @@ adaptive.compile(model.optimizer, model.loss)  # an optimizer that has not been 
 adaptive.fit(x, y, context=contexts{options})
 """
 _REFER = "adaptive.compile(loss=model.loss)\nadaptive.set_reference(x, y, contexts)\n"
-_NEW = "# x_new holds the first rows of a new context, and x_later the rows to predict.\n"
+_NEW = "# A new context gives {given}, and x_later holds the rows to predict.\n"
 _ADAPT = """\
-adaptive.adapt(x_new, context="{new}")
+adaptive.adapt(x_new, context="{new}"{labels})
 predictions = adaptive.predict(x_later, context="{new}")"""
 _STANDARDIZE = """\
 def moments(like):
     like = np.asarray(like, float)
-    axes = (0, *(a for a in range(1, like.ndim) if a != {axis} % like.ndim))
-    over = dict(axis=axes, keepdims=True)
+    channels = {axis} % like.ndim if like.ndim > 2 else 1
+    over = dict(axis=tuple(a for a in range(like.ndim) if a != channels), keepdims=True)
     return like.mean(**over), np.where(np.ptp(like, **over), like.std(**over), 1)
 
 def standardize(rows, like, usual):
@@ -46,9 +49,22 @@ def by_context(rows):
 # x_new must be as varied as the rows that compare adapted on: one class skews its mean.
 x, x_later = {by_context}, {standardized}
 """
+_FINE_TUNE = """\
+def freeze_all_but_the_last(model):
+    for layer in model.layers:
+        if isinstance(layer, keras.Model):
+            freeze_all_but_the_last(layer)
+        else:
+            layer.trainable = layer.name == {last!r}
+
+freeze_all_but_the_last(model)  # Start from the trained weights again for each new context.
+model.compile(keras.optimizers.Adam({rate}), model.loss)
+model.fit(x_new, y_new, batch_size=len(y_new), epochs={steps}, verbose=0)
+"""
 
 PLAIN = _NEW + _FIT + "predictions = model.predict(x_later)"
 ZSCORE = _STANDARDIZE + PLAIN
+FINE_TUNED = _NEW + _FIT + _FINE_TUNE + "predictions = model.predict(x_later)"
 ADAPTED = _NEW + _FIT + _WRAP + _REFER + _ADAPT
 BY_CONTEXT = _NEW + _WRAP + _TRAIN + "predictions = adaptive.predict(x_later, context=None)"
 BY_CONTEXT_ADAPTED = _NEW + _WRAP + _TRAIN + _ADAPT
@@ -59,8 +75,8 @@ sbn = keras_sbn.convert(model, len(names){conversion})"""
 SBN_AFFINE = SBN.replace("{conversion}", "{conversion}, per_context_affine=True")
 
 
-def fill(recipe: str, setup: Setup) -> str:
-    """One of the recipes above, for this user's model, inputs and arguments."""
+def fill(recipe: str, setup: Setup, rates: Sequence[float] = ()) -> str:
+    """A recipe above, for this user's model and arguments. `rates` are those of fine-tuning."""
     given = {k: v for k, v in setup.fit_args.items() if k != "verbose"}
     numbers = {k: np.asarray(v).item() for k, v in given.items() if isinstance(v, Real)}
     others = ", ".join(name for name in given if name not in numbers)
@@ -72,12 +88,21 @@ def fill(recipe: str, setup: Setup) -> str:
         others=others and f" Also give fit your {others}.",
         options="".join(f", {name}={value}" for name, value in numbers.items()),
         measure=measure if setup.trains_bn else "",
-        conversion="" if setup.has_bn else f", replace=keras.layers.{setup.norm.__name__}",
+        conversion="".join(f", {k}={_source(v)}" for k, v in setup.conversion.items()),
+        given="the rows x_new" + " with their labels y_new" * bool(setup.labels_per_class),
+        labels=", y=y_new" * bool(setup.labels_per_class),
+        last=last_dense(setup.model).name if recipe == FINE_TUNED else "",
+        rate=sorted(rates)[len(rates) // 2] if rates else None,
+        steps=STEPS,
         new=new,
         axis=setup.zscore.axis,
         by_context=_expression(wanted, "by_context(x@)", "x@"),
         standardized=_expression(wanted, "standardize(x_later@, x_new@, x@)", "x_later@"),
     )
+
+
+def _source(value: int | type) -> str:
+    return f"keras.layers.{value.__name__}" if isinstance(value, type) else str(value)
 
 
 def _expression(wanted: Any, changed: str, unchanged: str, path: str = "") -> str:

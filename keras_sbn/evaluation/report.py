@@ -34,6 +34,9 @@ class ComparisonReport:
         notes: Why a method is absent from `rows`.
         code: The lines of Python that put the choice to use, if it needs any.
         score_name: What the scores measure. Higher is better.
+        predictions: Each method's held-out predictions, `(seeds, rows, ...)` in the order of `y`:
+            the classes' probabilities, or a regression's values. A row that was not scored has
+            NaN, and one that several splits scored has their mean.
     """
 
     rows: list[dict[str, Any]]
@@ -43,6 +46,7 @@ class ComparisonReport:
     notes: list[str] = field(default_factory=list)
     code: str = ""
     score_name: str = ACCURACY
+    predictions: dict[str, np.ndarray] = field(default_factory=dict, compare=False)
 
     def __repr__(self) -> str:
         forms = {"gain": f"+.{self._decimals}f", "harmed": ".0%"}

@@ -12,7 +12,7 @@ from keras_sbn.evaluation.study_data import StudyData
 
 
 class Split(NamedTuple):
-    """Row numbers. `adapt` holds unlabelled rows of contexts that are absent from `train`."""
+    """Row numbers. `adapt` holds the rows given by contexts that are absent from `train`."""
 
     train: np.ndarray
     test: np.ndarray
@@ -26,14 +26,16 @@ class Plan(NamedTuple):
     new_contexts: bool
 
 
-def make_plan(data: StudyData, seeds: int, folds: int, cv: Any) -> Plan:
+def make_plan(
+    data: StudyData, seeds: int, folds: int, cv: Any, labels_per_class: int | None = None
+) -> Plan:
     """Without `cv` each seed has one split of its own. With it, each seed has all of its splits."""
     if cv is None:
         return Plan([[_stratified(data, seed, folds)] for seed in range(seeds)], False)
     splits = _read_splits(data, cv)
     new = all(unseen(data, split).all() for split in splits)
     if new:
-        splits = [_halve(data, split) for split in splits]
+        splits = [_halve(data, split, labels_per_class) for split in splits]
     # `validation_split` takes the last rows, which must not be one context or one class.
     shuffles = [np.random.default_rng(seed).permutation for seed in range(seeds)]
     return Plan([[s._replace(train=mix(s.train)) for s in splits] for mix in shuffles], new)
@@ -42,6 +44,17 @@ def make_plan(data: StudyData, seeds: int, folds: int, cv: Any) -> Plan:
 def unseen(data: StudyData, split: Split) -> np.ndarray:
     """For each test row, whether its context has no training row."""
     return ~np.isin(data.contexts[split.test], data.contexts[split.train])
+
+
+def hold_out_again(data: StudyData, split: Split, labels_per_class: int | None) -> Split:
+    """A split of the training rows alone, which holds out every third of their contexts.
+
+    If there is only one, it is trained on as well.
+    """
+    ids = data.contexts[split.train]
+    is_held_out = np.isin(ids, np.unique(ids)[::3])
+    train = split.train if is_held_out.all() else split.train[~is_held_out]
+    return _halve(data, Split(train, np.sort(split.train[is_held_out])), labels_per_class)
 
 
 def _stratified(data: StudyData, seed: int, folds: int) -> Split:
@@ -88,8 +101,11 @@ def _read_splits(data: StudyData, cv: Any) -> list[Split]:
     return splits
 
 
-def _halve(data: StudyData, split: Split) -> Split:
-    """The first half of each held-out context's rows is to adapt to, and the rest to score."""
+def _halve(data: StudyData, split: Split, labels_per_class: int | None) -> Split:
+    """The first half of each held-out context's rows is to adapt to, and the rest to score.
+
+    With `labels_per_class`, only the first so many rows of each class in that half are given.
+    """
     ids = data.contexts[split.test]
     # A context with one row has nothing to adapt to, and is not scored.
     parts = [rows for k in np.unique(ids) if len(rows := split.test[ids == k]) > 1]
@@ -100,4 +116,8 @@ def _halve(data: StudyData, split: Split) -> Split:
         )
     first = np.concatenate([rows[: len(rows) // 2] for rows in parts])
     second = np.concatenate([rows[len(rows) // 2 :] for rows in parts])
+    if labels_per_class is not None:
+        cells = data.contexts[first] * data.num_classes + data.labels[first]
+        kept = [np.flatnonzero(cells == cell)[:labels_per_class] for cell in np.unique(cells)]
+        first = first[np.sort(np.concatenate(kept))]
     return Split(split.train, second, first)

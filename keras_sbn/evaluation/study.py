@@ -9,7 +9,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_sbn.arguments import check_integer
+from keras_sbn.arguments import check_count, check_integer
 from keras_sbn.evaluation import advice, candidates, cautions, methods, recipes
 from keras_sbn.evaluation.outcomes import Outcomes
 from keras_sbn.evaluation.report import ComparisonReport, summarize
@@ -17,7 +17,8 @@ from keras_sbn.evaluation.scorer import Trial, make_scorer
 from keras_sbn.evaluation.splitter import make_plan
 from keras_sbn.evaluation.study_data import check_finite, read_data
 from keras_sbn.evaluation.training import Run, Setup, read_fit_args
-from keras_sbn.statistics.labels import gives_logits, loss_kind
+from keras_sbn.evaluation.zscore import plan_zscore
+from keras_sbn.statistics.labels import gives_logits, loss_kind, probabilities
 
 
 class Study:
@@ -36,6 +37,8 @@ class Study:
         reinitialize: bool = True,
         cv: Any = None,
         scoring: Any = None,
+        labels_per_class: int | None = None,
+        input_axis: int | None = None,
         **fit_args: Any,
     ) -> None:
         width = candidates.check_model(model)
@@ -45,19 +48,32 @@ class Study:
             soft_labels=scoring is None or loss_kind(model.loss) != "numbers",
         )  # fmt: skip
         seeds = check_integer("seeds", seeds, 2 if cv is None else 1)
-        self.plan = make_plan(data, seeds, check_integer("folds", folds, 2), cv)
-        if self.plan.new_contexts:
+        if labels_per_class is not None:
+            check_count("labels_per_class", labels_per_class)
+            if not data.is_classification:
+                raise ValueError("`labels_per_class` needs classes, but `y` is a regression's.")
+        self.plan = make_plan(data, seeds, check_integer("folds", folds, 2), cv, labels_per_class)
+        new = self.plan.new_contexts
+        if new:
             check_finite(data)
+        elif labels_per_class is not None or input_axis is not None:
+            raise ValueError(
+                "`labels_per_class` and `input_axis` are for new contexts, so `cv` must hold out "
+                "whole ones, as `GroupKFold(3)` does."
+            )
         self.setup = Setup(
-            model,
-            data,
-            reinitialize,
-            read_fit_args(data, fit_args),
-            candidates.norm_to_replace(model, frozen_will_do=self.plan.new_contexts),
-            gives_logits(model, model.loss) if data.is_classification else None,
+            model=model,
+            data=data,
+            reinitialize=reinitialize,
+            fit_args=read_fit_args(data, fit_args),
+            zscore=plan_zscore(model, data.x, input_axis),
+            conversion=candidates.conversion(model, new, input_axis),
+            logits=gives_logits(model, model.loss) if data.is_classification else None,
+            scorer=make_scorer(data, scoring, self._test_rows(0)),
+            labels_per_class=labels_per_class,
         )
-        self.scorer = make_scorer(data, scoring, self._test_rows(0))
-        table = methods.NEW_CONTEXTS if self.plan.new_contexts else methods.KNOWN_CONTEXTS
+        every = methods.NEW_CONTEXTS if new else methods.KNOWN_CONTEXTS
+        table = [m for m in every if labels_per_class or not m.needs_labels]
         self.methods = {m.name: m for m in table if not m.obstacle(self.setup)}
         self.notes = [
             f"There is no row {m.name}, because {m.obstacle(self.setup)}."
@@ -65,8 +81,12 @@ class Study:
             if m.name not in self.methods
         ]
         self.early_warnings = [
-            *cautions.about_data(data, self.plan.new_contexts),
-            *(cautions.about_splits(data, self.plan) if cv is not None else []),
+            *cautions.about_data(data, new),
+            *(
+                cautions.about_splits(data, self.plan, bool(labels_per_class))
+                if cv is not None
+                else []
+            ),
             *cautions.about_model(model, reinitialize),
         ]
         self._trained = 0
@@ -74,8 +94,9 @@ class Study:
     def run(self, seed: int) -> Trial:
         """Trains every method on each of this seed's splits, and predicts the held-out rows."""
         parts: dict[str, list[np.ndarray]] = {name: [] for name in self.methods}
+        rates: list[float] = []
         for number, split in enumerate(self.plan.splits[seed]):
-            run = Run(self.setup, split, seed)
+            run = Run(self.setup, split, seed, rates)
             for train, sharing in self._trainings().items():
                 start = time.monotonic()
                 model = train(run)
@@ -83,32 +104,48 @@ class Study:
                     parts[method.name].append(method.predict(run, model))
                 self._show_progress(sharing[0].name, seed, number, time.monotonic() - start)
         predictions = {name: np.concatenate(values) for name, values in parts.items()}
-        return Trial(self._test_rows(seed), predictions)
+        return Trial(self._test_rows(seed), predictions, tuple(rates))
 
     def outcomes(self, trials: Sequence[Trial]) -> Outcomes:
         """Scores what `run` returned for each seed."""
-        scorer, new = self.scorer, self.plan.new_contexts
+        scorer, new = self.setup.scorer, self.plan.new_contexts
+        said: list[str] = []
         scores = {
-            name: np.array([scorer.by_context(t.rows, t.predictions[name]) for t in trials])
+            name: np.array([scorer.by_context(t.rows, t.predictions[name], said) for t in trials])
             for name in self.methods
         }
         row_variances = None if new else functools.partial(scorer.row_variances, trials)
-        return Outcomes(scores, self.setup.data.names, scorer.name, row_variances)
+        return Outcomes(
+            scores, self.setup.data.names, scorer.name, row_variances, "".join(said[:1])
+        )
 
     def report(self, trials: Sequence[Trial]) -> ComparisonReport:
         """The table and the advice. Its warnings begin with `early_warnings`."""
-        setup, scorer, outcomes = self.setup, self.scorer, self.outcomes(trials)
-        doubts = self.early_warnings + cautions.about_scores(outcomes, trials, scorer.failure)
+        setup, scorer, outcomes = self.setup, self.setup.scorer, self.outcomes(trials)
+        doubts = self.early_warnings + cautions.about_scores(outcomes, trials)
         choice = advice.choose(outcomes)
         if self.plan.new_contexts:
             doubts += cautions.about_guessing(outcomes, choice, scorer, self.plan.splits[0])
         method = self.methods[choice]
-        text, code = (
-            advice.explain(outcomes, choice, method.advice),
-            recipes.fill(method.recipe, setup),
+        return ComparisonReport(
+            rows=summarize(outcomes),
+            choice=choice,
+            recommendation=advice.explain(outcomes, choice, method.advice),
+            warnings=doubts,
+            notes=self.notes,
+            code=recipes.fill(method.recipe, setup, [r for trial in trials for r in trial.rates]),
+            score_name=scorer.name,
+            predictions={m: np.stack([self._by_row(t, m) for t in trials]) for m in self.methods},
         )
-        rows = summarize(outcomes)
-        return ComparisonReport(rows, choice, text, doubts, self.notes, code, scorer.name)
+
+    def _by_row(self, trial: Trial, method: str) -> np.ndarray:
+        """Probabilities or values in the order of `y`: NaN for a row that was not scored."""
+        data, values = self.setup.data, trial.predictions[method]
+        values = probabilities(values, from_logits=True) if data.is_classification else values
+        sums = np.zeros((len(data.y), *values.shape[1:]))
+        np.add.at(sums, trial.rows, values)
+        times = np.bincount(trial.rows, minlength=len(data.y))
+        return (sums.T / np.where(times, times, np.nan)).T
 
     def _test_rows(self, seed: int) -> np.ndarray:
         return np.concatenate([split.test for split in self.plan.splits[seed]])

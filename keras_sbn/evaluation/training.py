@@ -1,9 +1,10 @@
 """One seed on one split: how its copies of the model are trained and asked."""
 
+import contextlib
 import copy
-from collections.abc import Callable
-from dataclasses import dataclass
-from functools import cached_property
+import random
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
 import keras
@@ -12,11 +13,13 @@ from keras.layers import BatchNormalization
 
 from keras_sbn.callbacks.recalibrate import Recalibrate
 from keras_sbn.evaluation import candidates
+from keras_sbn.evaluation.scorer import Scorer
 from keras_sbn.evaluation.splitter import Split
 from keras_sbn.evaluation.study_data import StudyData
-from keras_sbn.evaluation.zscore import ZScore, plan_zscore
+from keras_sbn.evaluation.zscore import ZScore
 from keras_sbn.graph.finding import find_layers
 from keras_sbn.layers.sbn.layer import SupervisedBatchNormalization
+from keras_sbn.optimizers.copying import compile_like
 from keras_sbn.runtime.host import to_host
 from keras_sbn.runtime.shuffling import ShuffledBatches
 from keras_sbn.statistics.calibration import calibrate
@@ -32,17 +35,12 @@ class Setup:
     data: StudyData
     reinitialize: bool
     fit_args: dict[str, Any]
-    # The class of the layers that SBN replaces.
-    norm: type[keras.Layer]
+    # The arguments that `convert` or `ContextModel` needs for this model.
+    conversion: dict[str, Any]
     logits: bool | None
-
-    @cached_property
-    def zscore(self) -> ZScore:
-        return plan_zscore(self.model, self.data.x)
-
-    @property
-    def has_bn(self) -> bool:
-        return self.norm is BatchNormalization
+    scorer: Scorer
+    zscore: ZScore
+    labels_per_class: int | None
 
     @property
     def trains_bn(self) -> bool:
@@ -56,6 +54,8 @@ class Run:
     setup: Setup
     split: Split
     seed: int
+    # Takes the rate that fine-tuning chooses.
+    rates: list[float] = field(default_factory=list)
 
     @property
     def data(self) -> StudyData:
@@ -117,7 +117,7 @@ class Run:
         self, model: keras.Model, inputs: Callable[[np.ndarray], Any]
     ) -> tuple[np.ndarray, dict[str, Any]]:
         """Compiles `model`. Returns the rows to fit, and the other arguments of `fit`."""
-        candidates.compile_like(self.setup.model, model)
+        compile_like(self.setup.model, model)
         arguments = {"verbose": 0, **self.setup.fit_args}
         weights, rows = arguments.pop("sample_weight", None), self.split.train
         if share := arguments.pop("validation_split", None):
@@ -161,6 +161,17 @@ def read_fit_args(data: StudyData, fit_args: dict[str, Any]) -> dict[str, Any]:
                 f"Received: shape {weights.shape}"
             )
     return fit_args
+
+
+@contextlib.contextmanager
+def keeping_random_state() -> Iterator[None]:
+    """Keras draws its seeds from Python's generator, so later models stay as random as before."""
+    python, numpy = random.getstate(), np.random.get_state()
+    try:
+        yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
 
 
 def _callbacks(fit_args: dict[str, Any]) -> list[keras.callbacks.Callback]:

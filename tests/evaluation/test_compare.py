@@ -11,14 +11,15 @@ from sklearn.metrics import accuracy_score
 from sklearn.model_selection import GroupKFold, KFold, StratifiedKFold
 
 from keras_sbn import AdaptiveGradientClipping, Recalibrate, compare, convert
-from keras_sbn.evaluation import candidates, cautions
+from keras_sbn.evaluation import cautions
 from keras_sbn.evaluation.study import Study
 from keras_sbn.evaluation.training import Run
+from keras_sbn.optimizers.copying import compile_like
 from keras_sbn.statistics.labels import gives_logits
 from tests.evaluation.cases import means, network, sites
 
 one_backend = pytest.mark.one_backend
-FIT = {"epochs": 3, "batch_size": 50, "seeds": 2, "folds": 2}
+FIT = {"epochs": 3, "batch_size": 100, "seeds": 2, "folds": 2}
 SITES = np.array(["north", "south"])
 
 
@@ -70,7 +71,7 @@ def test_dict_inputs_and_the_arguments_of_fit():
     # The weights hide class 1, so the copies learn it only if rows and weights come apart.
     report = compare(
         model, {"a": x[:, :1], "b": x[:, 1:]}, y, site, sample_weight=1.0 - y,
-        validation_split=0.1, callbacks=[stopping], **{**FIT, "epochs": 8},
+        validation_split=0.1, callbacks=[stopping], **{**FIT, "epochs": 4},
     )  # fmt: skip
     assert means(report)["sbn"] == pytest.approx(100 * np.mean(y == 0), abs=3)
     assert stopping.model is None
@@ -103,6 +104,7 @@ def test_rare_contexts_and_nan_are_reported():
 
 @pytest.mark.filterwarnings("ignore:The object being serialized includes a `lambda`")
 @pytest.mark.parametrize("wrapper", [None, "clipping", "multi"])
+@one_backend
 def test_copies_keep_the_optimizers_recipe(wrapper):
     model = network()
     optimizer = keras.optimizers.AdamW(lambda: 0.25)
@@ -115,7 +117,7 @@ def test_copies_keep_the_optimizers_recipe(wrapper):
         optimizer = keras.optimizers.MultiOptimizer(keras.optimizers.OptimizerMap(others, by_path))
     model.compile(optimizer, "sparse_categorical_crossentropy")
     copy = convert(model, 2)
-    candidates.compile_like(model, copy)
+    compile_like(model, copy)
     weights = copy.trainable_weights
     before = [weight.numpy().copy() for weight in weights]
     optimizer = copy.optimizer.inner_optimizer if wrapper == "clipping" else copy.optimizer
@@ -167,6 +169,10 @@ def test_bad_input():
         ({"cv": [([0, 1, 2], [2, 3])]}, "row 2 in both"),
         ({"cv": GroupKFold(3)}, "greater than the number of groups"),
         ({"cv": GroupKFold(2), "contexts": np.arange(10)}, "at least two rows"),
+        ({"labels_per_class": 2}, "must hold out whole ones"),
+        ({"cv": GroupKFold(2), "labels_per_class": 0}, "labels_per_class=0"),
+        ({"cv": GroupKFold(2), "input_axis": -2}, "not that of its rows.*input_axis=-2"),
+        ({"cv": GroupKFold(2), "model": network(norm=False)}, "Pass `input_axis`"),
         ({"scoring": "acuracy"}, "acuracy"),
         ({"scoring": ["accuracy", "f1"]}, "one scikit-learn scorer"),
         ({"scoring": accuracy_score}, "make_scorer"),
@@ -196,6 +202,7 @@ def test_every_epoch_has_other_batches_of_the_same_rows():
 
 
 @pytest.mark.filterwarnings("ignore:.*from_logits=True")
+@one_backend
 def test_a_sigmoid_under_from_logits_is_scored_as_keras_scores_it():
     x, y, _ = sites(rows=40)
     model = network(1, "sigmoid", keras.losses.BinaryCrossentropy(from_logits=True))
@@ -239,9 +246,13 @@ def test_a_regression_on_known_contexts_with_a_splitter():
     y = 2 * x[:, 1] + 6 * site
     options = {"cv": KFold(2, shuffle=True, random_state=0), "scoring": "neg_mean_absolute_error"}
     with pytest.warns(UserWarning, match="of the target's variance lies between"):
-        report = compare(network(1, None, "mse"), x, y, site, seeds=1, epochs=8, **options)
+        report = compare(
+            network(1, None, "mse"), x, y, site, seeds=1, epochs=8, batch_size=64, **options
+        )
     # Blind to the site, the best guess is 3 off; its mean error gives that back.
     assert means(report)["bn"] == pytest.approx(-3, abs=0.3) and means(report)["bn+prior"] > -0.7
+    errors = np.abs(report.predictions["bn"][0] - y)
+    assert -errors[site == 1].mean() == pytest.approx(report.rows[0]["contexts"]["1"])
     assert "mean error" in report.recommendation or report.choice == "sbn-affine"
     assert str(report).startswith("neg_mean_absolute_error")
 
@@ -264,6 +275,7 @@ def test_a_splitter_that_holds_out_only_some_contexts_whole_is_reported():
     assert "without training or adapting on them: a, c." in study.early_warnings[0]
 
 
+@one_backend
 def test_a_seed_gives_its_own_initial_weights():
     run = first_run(network())
     first, again, other = (

@@ -6,6 +6,7 @@ import pandas as pd
 import pytest
 from keras import layers
 from sklearn.dummy import DummyRegressor
+from sklearn.metrics import balanced_accuracy_score
 from sklearn.model_selection import GroupKFold
 
 from keras_sbn import compare
@@ -59,6 +60,12 @@ def test_offsets_of_new_subjects_call_for_the_simplest_cure():
     scored = [name for name, score in report.rows[0]["contexts"].items() if not np.isnan(score)]
     assert scored == ["s1", "s3", "s5", "s7"] and report.rows[-1]["harmed"] == 0
     assert str(report).endswith(report.code)
+    (predicted,) = report.predictions["bn"]
+    is_scored = (subject % 2 == 1) & (np.arange(len(y)) >= len(y) // 2)
+    np.testing.assert_allclose(predicted.sum(axis=1), np.where(is_scored, 1, np.nan))
+    own = is_scored & (subject == 3)
+    expected = balanced_accuracy_score(y[own], predicted[own].argmax(axis=1))
+    assert report.rows[0]["contexts"]["s3"] == pytest.approx(expected)
 
 
 @one_backend
@@ -73,7 +80,10 @@ def test_labels_of_held_out_rows_reach_no_model():
 
 @one_backend
 def test_contexts_that_do_not_differ_keep_bn():
-    report = compare(network(), *subjects(shift=0), cv=GroupKFold(2), **FIT)
+    x, y, subject = subjects(shift=0, count=9)
+    report = compare(
+        network(), x, y, subject, cv=[(subject == 0, subject > 0)], **FIT | {"epochs": 8}
+    )
     assert report.choice == "bn" and min(means(report).values()) > 95 and report.warnings == []
 
 
@@ -84,7 +94,8 @@ def test_a_regression_with_layer_normalization():
     x[:, 1] += 2 * subject
     model = keras.Sequential([keras.Input((2,)), layers.LayerNormalization(), layers.Dense(1)])
     model.compile(keras.optimizers.Adam(0.1), "mse")
-    report = compare(model, x, y, subject, cv=GroupKFold(2), scoring="r2", **FIT | {"epochs": 10})
+    cv = odd_ones_held_out(subject)
+    report = compare(model, x, y, subject, cv=cv, scoring="r2", **FIT | {"epochs": 10})
     assert "bn+adapt" not in means(report) and "no row bn+adapt" in str(report)
     assert means(report)["sbn+adapt"] > 0.7 and means(report)["bn"] < 0.1
     assert report.choice == "sbn+adapt" and "replace=keras.layers.LayerNormalization" in report.code
@@ -137,13 +148,39 @@ def test_standardizing_is_by_channel_and_keeps_a_scale_that_the_model_expects(da
 
 
 @one_backend
+@pytest.mark.parametrize(
+    ("shape", "first", "is_plain"),
+    [
+        ((5, 3), layers.Identity, True),
+        ((5, 1), layers.Identity, True),
+        ((3, 5, 1), layers.Identity, False),
+        ((3, 5), lambda: layers.Permute((2, 1)), False),
+        ((3, 5), lambda: layers.Reshape((3, 5, 1)), False),
+    ],
+)
+def test_the_channels_are_asked_for_where_the_model_does_not_show_them(shape, first, is_plain):
+    rng, subject = np.random.default_rng(0), np.arange(200) % 2
+    x, y = rng.normal(size=(200, *shape)), rng.integers(2, size=200)
+    stack = [first(), layers.BatchNormalization(), layers.Flatten(), layers.Dense(2)]
+    model = keras.Sequential([keras.Input(shape), *stack])
+    model.compile("sgd", "sparse_categorical_crossentropy")
+    study = Study(model, x, y, subject, cv=GroupKFold(2))
+    assert ("bn+zscore" in study.methods) == is_plain != ("input_axis" in "".join(study.notes))
+    study = Study(model, x, y, subject, cv=GroupKFold(2), input_axis=1)
+    split, axes = study.plan.splits[0][0], (0, *range(2, x.ndim))
+    given = study.setup.zscore.apply(study.setup.data, split, split.adapt)
+    np.testing.assert_allclose(given.mean(axes), x[split.train].mean(axes), atol=1e-5)
+
+
+@one_backend
 def test_a_run_that_diverges_is_reported_and_not_recommended():
     x, y, subject = subjects(count=4)
     stack = [keras.Input((2,)), layers.Dense(2), layers.BatchNormalization(momentum=0.5)]
     model = keras.Sequential(stack)
     model.compile(keras.optimizers.SGD(np.inf), keras.losses.SparseCategoricalCrossentropy(True))
     with pytest.warns(UserWarning, match="were NaN"):
-        report = compare(model, x, y, subject, cv=GroupKFold(2), scoring="accuracy", **FIT)
+        cv, options = odd_ones_held_out(subject), FIT | {"epochs": 1}
+        report = compare(model, x, y, subject, cv=cv, scoring="accuracy", **options)
     assert report.choice == "bn" and "too few contexts" in str(report)
 
 
@@ -195,5 +232,6 @@ def test_a_subclassed_model_with_frozen_bn():
     model = Frozen()
     model(x[:1])
     model.compile(keras.optimizers.Adam(0.3), keras.losses.SparseCategoricalCrossentropy(True))
-    found = means(compare(model, x, y, subject, cv=GroupKFold(2), **FIT | {"epochs": 10}))
+    cv = odd_ones_held_out(subject)
+    found = means(compare(model, x, y, subject, cv=cv, **FIT | {"epochs": 10}))
     assert list(found) == METHODS and found["bn+zscore"] > 95 > found["bn"]

@@ -124,9 +124,9 @@ def test_nested_shared_and_wrapped_layers_appear_once_in_order():
     assert cells(figure)[1, :2].tolist() == [0, 0]
 
 
-@pytest.mark.parametrize(("num_layers", "num_contexts"), [(1, 2), (40, 50)])
+@pytest.mark.parametrize(("num_layers", "num_contexts"), [(1, 2), (34, 48)])
 def test_labels_neither_overlap_nor_leave_the_figure(num_layers, num_contexts):
-    # From 40 by 50 on, cells are at their smallest and only the figure grows.
+    # From 34 by 48 on, cells are at their smallest and only the figure grows.
     rows = np.arange(num_contexts) * 12345
     layers = [norm(rows, name=f"{'very_long_' * 6}{i}") for i in range(num_layers)]
     names = [f"{'a long name ' * 4}{k}" for k in range(num_contexts)]

@@ -53,7 +53,8 @@ def report_of_gains(gains, prefix="s"):
     """One seed on held-out contexts, where BN scores 40, 41 and so on."""
     gains = np.broadcast_arrays(0, *gains)
     base = 40.0 + np.arange(len(gains[0]))
-    scores = {m.name: (base + gain)[None] for m, gain in zip(NEW_CONTEXTS, gains, strict=True)}
+    methods = [method.name for method in NEW_CONTEXTS if not method.needs_labels]
+    scores = {m: (base + gain)[None] for m, gain in zip(methods, gains, strict=True)}
     outcomes = Outcomes(scores, tuple(f"{prefix}{k}" for k in range(len(base))), ACCURACY)
     choice = advice.choose(outcomes)
     text = advice.explain(outcomes, choice, "Do it")

@@ -34,6 +34,13 @@ def test_a_held_out_context_is_adapted_to_on_its_first_half_and_scored_on_the_re
     assert (sorted(train), list(adapt), list(test)) == ([5, 10], [0, 2, 1, 4], [3, 6, 9, 7, 8])
 
 
+def test_with_labels_a_context_gives_the_first_rows_of_each_class_in_its_first_half():
+    y = [0, 1] + [1, 1, 1, 0, 1, 0, 0] + [0] * 7
+    data = data_of(y, ["a"] * 2 + ["b"] * 14)
+    ((split,),) = make_plan(data, 1, 5, [([0, 1], np.arange(2, 16))], labels_per_class=2).splits
+    assert list(split.adapt) == [2, 3, 5, 7] and list(split.test) == list(range(9, 16))
+
+
 def test_rows_sorted_by_class_and_few_contexts_are_reported():
     y, contexts = np.tile(np.repeat(np.arange(10), 6), 9), np.repeat(np.arange(9), 60)
     data = data_of(y, contexts, 10)
@@ -70,8 +77,33 @@ def test_a_context_with_one_class_has_a_log_loss_but_no_auc():
     logits = np.log([[0.8, 0.2], [0.4, 0.6], [0.5, 0.5], [0.5, 0.5]])
     assert make_scorer(data, "neg_log_loss", rows).by_context(rows, logits)[1] == np.log(0.5)
     scorer = make_scorer(data, "roc_auc", rows)
-    np.testing.assert_array_equal(scorer.by_context(rows, logits), [1, np.nan])
-    assert "one class" in scorer.failure
+    np.testing.assert_array_equal(scorer.by_context(rows, logits, said := []), [1, np.nan])
+    assert "one class" in said[0]
+
+
+@pytest.mark.parametrize("scoring", ["f1", "recall", "precision", "average_precision", "jaccard"])
+@pytest.mark.parametrize("false_alarm", [False, True])
+def test_a_context_without_a_positive_row_has_no_score_whatever_is_predicted(scoring, false_alarm):
+    data, rows = data_of([0, 1, 0, 0], [0, 0, 1, 1]), np.arange(4)
+    scores = make_scorer(data, scoring, rows).by_context(
+        rows, np.eye(2)[[0, 0, 0, int(false_alarm)]]
+    )
+    # Missing the first context's positive row is the model's own fault, and counts.
+    assert scores[0] <= 0.5 and np.isnan(scores[1])
+
+
+def test_a_constant_target_has_no_r2():
+    data, rows = data_of([0.5, 1.5, 3, 3], [0, 0, 1, 1], 1, may_regress=True), np.arange(4)
+    scores = make_scorer(data, "r2", rows).by_context(rows, np.array([0.5, 1, 3, 2]))
+    np.testing.assert_array_equal(scores, [0.5, np.nan])
+
+
+@pytest.mark.parametrize("metric", ["poisson_deviance", "squared_log_error"])
+def test_scorers_of_positive_values_are_accepted(metric):
+    y, rows = np.array([0, 3, 0, 0, 7, 1]), np.arange(6)
+    scorer = make_scorer(data_of(y, rows % 2, 1, may_regress=True), f"neg_mean_{metric}", rows)
+    expected = -getattr(metrics, f"mean_{metric}")(y[::2], y[::2] + 0.5)
+    assert scorer.by_context(rows, y + 0.5)[0] == pytest.approx(expected)
 
 
 def test_shares_that_sum_to_one_are_classes_or_a_regression():
