@@ -11,6 +11,7 @@ from keras_sbn.adaptation.batches import ContextBatches
 from keras_sbn.adaptation.model import ContextModel
 from keras_sbn.callbacks import KMeansContexts, Recalibrate
 from keras_sbn.evaluation.compare import compare
+from keras_sbn.evaluation.context_classifier import ContextClassifier
 from keras_sbn.evaluation.plot_contexts import plot_contexts
 from keras_sbn.layers import (
     KMeansAssignment,
@@ -39,6 +40,7 @@ __all__ = [
     "AdaMatch",
     "AdaptiveGradientClipping",
     "ContextBatches",
+    "ContextClassifier",
     "ContextModel",
     "DomainBatches",
     "KMeansAssignment",
