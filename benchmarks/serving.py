@@ -30,9 +30,12 @@ def build_model(contexts: int) -> keras_sbn.ContextModel:
     rng = np.random.default_rng(0)
     model = keras_sbn.ContextModel(keras_sbn.models.sensor_cnn(SHAPE, CLASSES), ["user 0"])
     state = model.get_context("user 0")
+    states = {}
     for user in range(1, contexts):  # Adapting each would only take longer.
-        shifts = {k: v + rng.normal(0, 0.1, v.shape) for k, v in state.items() if "mean" in k}
-        model.set_context(f"user {user}", state | shifts)
+        means = (k for k in state if k.endswith("moving_mean") and not k.startswith("pooled"))
+        shifted = {k: state[k] + rng.normal(0, 0.1, state[k].shape) for k in means}
+        states[f"user {user}"] = state | shifted
+    model.set_contexts(states)
     return model
 
 

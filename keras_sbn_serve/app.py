@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import json
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -111,7 +112,8 @@ def create_app(
         headers = {"Vary": "Accept", "Cache-Control": "no-store"}
         if choose_format(request, bodies.JSON) == bodies.JSON:
             return json_response(facts | {"profile": vector.tolist()}, headers=headers)
-        headers |= {f"SBN-{key}": str(x).lower() for key, x in facts.items() if key != "name"}
+        headers["SBN-Rows"], headers["SBN-Stale"] = str(facts["rows"]), json.dumps(facts["stale"])
+        headers["SBN-Version"] = facts["version"]
         return Response(bodies.encode_npy(vector), headers=headers, media_type=bodies.NPY)
 
     @contextlib.asynccontextmanager

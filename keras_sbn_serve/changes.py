@@ -8,14 +8,15 @@ from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
+import keras
 import numpy as np
 
 from keras_sbn_serve.batching import Batcher, model_failure
-from keras_sbn_serve.contexts import UNKNOWN, Name, check_new_name
+from keras_sbn_serve.contexts import UNKNOWN, Contexts, Name, check_new_name
 from keras_sbn_serve.keras_file import KerasModel
 from keras_sbn_serve.models import Arrays
 from keras_sbn_serve.refusal import Refusal, show
-from keras_sbn_serve.state import StateFolder
+from keras_sbn_serve.state import FORMAT, StateFolder
 
 Report = dict[str, Any]
 log = logging.getLogger("uvicorn.error")
@@ -32,16 +33,38 @@ class Changes:
         self._batcher, self._served = batcher, cast(KerasModel, batcher.model)
         self._thread = ThreadPoolExecutor(1, "adapt")
         self._state = StateFolder(folder, path)
-        self._model = KerasModel(path, 1).owner
-        self._in_file = set(self._model.contexts)
+        self._model = keras.saving.load_model(path, compile=False)
+        self._in_file = {str(name): name for name in self._model.contexts}
         try:
-            for name, state in self._state.read():
-                _apply(self._model, name, state)
-                _apply(self._served.owner, name, state)
+            # The second copy is given a saved context only when a client first changes it.
+            self._not_copied = self._restore()
         except ValueError:
             self._state.close()
             raise
         self._served.read_contexts()
+
+    def _restore(self) -> set[Name]:
+        """Gives the served model the folder's contexts, upgrades their files, and names them."""
+        served, folder = self._served.owner, self._state.folder
+        saved = {self._in_file.get(str(x.name), x.name): x for x in self._state.read()}
+        states = {name: x.state for name, x in saved.items() if x.state}
+        if removed := [name for name in saved if name not in states and str(name) in self._in_file]:
+            served.remove(removed)
+            self._model.remove(removed)
+        try:
+            served.set_contexts(states)
+        except ValueError as error:
+            raise ValueError(
+                f"The state folder {folder} belongs to another model. Serve that one, or one that "
+                f"was trained on from it, or name a new folder. {error}"
+            ) from error
+        try:
+            # One file at a time, so that after a kill each is whole in one format or the other.
+            for name in (name for name, x in saved.items() if x.format < FORMAT):
+                self._state.write(name, served.get_context(name) if name in states else {})
+        except OSError as error:
+            raise ValueError(f"Cannot upgrade the state folder {folder}: {error}") from error
+        return set(states)
 
     def close(self) -> None:
         self._thread.shutdown()
@@ -50,8 +73,7 @@ class Changes:
     async def measure(
         self, text: str, inputs: Arrays, labels: np.ndarray | None, afresh: bool
     ) -> Report:
-        method = self._model.adapt if afresh else self._model.update
-        method = method if labels is None else partial(method, y=labels)
+        method = partial(self._model.adapt if afresh else self._model.update, y=labels)
         return await asyncio.wrap_future(self._thread.submit(self._measure, text, inputs, method))
 
     async def remove(self, text: str) -> Report:
@@ -89,28 +111,38 @@ class Changes:
         return {"removed": name}
 
     def _find(self, text: str) -> Name | None:
-        entry = self._served.contexts and self._served.contexts.by_text.get(text)
-        return entry.name if entry else None
+        """The context of this name, if there is one. Both copies of the model then have it."""
+        if not (entry := self._contexts.by_text.get(text)) or entry.name is None:
+            return None
+        if entry.name in self._not_copied:
+            reading = self._batcher.thread.submit(self._served.owner.get_context, entry.name)
+            self._model.set_context(entry.name, reading.result())
+            self._not_copied.remove(entry.name)
+        return entry.name
+
+    @property
+    def _contexts(self) -> Contexts:
+        return cast(Contexts, self._served.contexts)
 
     def _new_name(self, text: str) -> Name:
         check_new_name(text)
-        if len(self._model.contexts) >= self.max_contexts:
+        if len(self._contexts.names) >= self.max_contexts:
             raise Refusal(
                 f"The server holds at most {self.max_contexts} contexts (--max-contexts). "
                 "Remove one first.",
                 409,
             )
-        if text == str(UNKNOWN) and text not in map(str, self._in_file):
+        if text == str(UNKNOWN) and text not in self._in_file:
             raise Refusal(f"A context cannot be named {text}, which clients send for unknown.")
         # A name keeps the type that it has in the model file, and numbered subjects stay numbers.
-        numbered = all(isinstance(name, int) for name in self._in_file)
+        numbered = all(isinstance(name, int) for name in self._in_file.values())
         if re.fullmatch("0|-?[1-9][0-9]{0,14}", text) and numbered:
             return int(text)
-        return next((name for name in self._in_file if str(name) == text), text)
+        return self._in_file.get(text, text)
 
     def _commit(self, name: Name, state: Arrays) -> None:
         try:
-            if state or name in self._in_file:
+            if state or str(name) in self._in_file:
                 self._state.write(name, state)
             else:
                 self._state.delete(name)

@@ -21,5 +21,5 @@ def describe(model: Model) -> str:
     lines.append(f"Contexts ({len(entries)}), with the rows that each has seen:")
     for entry in entries:
         label = f"id {entry.id}" if entry.name is None else repr(entry.name)
-        lines.append(f"  {label}: {entry.rows}")
+        lines.append(f"  {label}: {entry.rows}" + (", stale" if entry.stale else ""))
     return "\n".join(lines)

@@ -22,8 +22,9 @@ from keras_sbn.graph.finding import sublayers
 from keras_sbn.graph.inlining import inline
 from keras_sbn.runtime.compiling import compiled_inference
 from keras_sbn.runtime.host import to_host
-from keras_sbn_serve.contexts import Context, Contexts
+from keras_sbn_serve.contexts import UNKNOWN, Context, Contexts
 from keras_sbn_serve.models import Arrays, Model, Spec, batch_sizes
+from keras_sbn_serve.refusal import Refusal, show
 
 
 def import_custom_objects(modules: Sequence[str]) -> None:
@@ -80,6 +81,7 @@ class KerasModel(Model):
             pairs = zip(tensors, tree.flatten(found.inputs), strict=True)
             self._ids_input = next(name for name, x in pairs if x is found.ids)
             self._data_structure = found.data_inputs
+            self.has_profiles = True
             self.read_contexts()
 
     def _run(self, inputs: Arrays) -> Arrays:
@@ -111,8 +113,24 @@ class KerasModel(Model):
         """Takes the names and their ids from `owner`, as they are now."""
         names, rows = self.owner.contexts, self.owner.rows_seen
         ids = self.owner.encode(names).tolist() if names else []
-        entries = [Context(i, name, int(rows[name])) for i, name in zip(ids, names, strict=True)]
+        stale = set(self.owner.stale_contexts)
+        entries = [
+            Context(i, name, int(rows[name]), name in stale)
+            for i, name in zip(ids, names, strict=True)
+        ]
         self.contexts = Contexts(self._ids_input, entries, int(self.owner.encode(None)))
+
+    def profile(self, text: str) -> tuple[dict[str, Any], np.ndarray]:
+        if self.owner is None or self.contexts is None:
+            return super().profile(text)
+        pooled = Context(self.contexts.unknown, rows=0) if text == str(UNKNOWN) else None
+        if (entry := self.contexts.by_text.get(text, pooled)) is None:
+            raise Refusal(f"There is no context named {show(text)}.", 404)
+        try:
+            vector = self.owner.profile(entry.name)
+        except ValueError as error:
+            raise Refusal(str(error)) from None
+        return entry.describe() | {"version": self.owner.version}, vector
 
     def pack_data(self, inputs: Arrays) -> Any:
         """The inputs other than the ids, in the form that `owner.adapt` takes."""

@@ -1,4 +1,4 @@
-"""Saves a model and a server's changes to it: `python -m tests.saved.write_state FOLDER`."""
+"""Saves a model and a server's changes to it: `python -m tests.saved.write_state NEW_FOLDER`."""
 
 import asyncio
 import json
@@ -31,8 +31,9 @@ def write(folder):
     # The answers come from the same calls on the model itself, and not from the files.
     changes = Changes(Batcher(KerasModel(path, 1)), path, folder / "state", 10)
     for name, x in [(2, ROWS[:24] + 1), (7, ROWS * 2), ("../Zoë", ROWS[:28] - 1)]:
-        asyncio.run(changes.measure(str(name), {"x": x}, None, afresh=True))
-        model.adapt(x, name)
+        labels = np.arange(len(x)) % 3 - 1 if name == 7 else None
+        asyncio.run(changes.measure(str(name), {"x": x}, labels, afresh=True))
+        model.adapt(x, name, labels)
     asyncio.run(changes.remove("1"))
     model.remove(1)
     changes.close()
@@ -45,4 +46,4 @@ def write(folder):
 
 
 if __name__ == "__main__":
-    write(Path(sys.argv[1]) / "state_1")
+    write(Path(sys.argv[1]))

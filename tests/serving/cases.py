@@ -7,6 +7,7 @@ from urllib.parse import quote
 import keras
 import numpy as np
 import pytest
+from numpy.testing import assert_allclose
 
 from keras_sbn import ContextModel, SupervisedBatchNormalization
 
@@ -59,12 +60,25 @@ def send(client, method, name, x=None, **fields):
     return client.request(method, f"/contexts/{quote(str(name), safe='')}", json=body)
 
 
-def predictions(client):
+def predictions(client, x=X):
     """What the server answers for each context that it lists, and the rows that each has seen."""
     return {
-        entry["name"]: (post(client, X, context=entry["name"])["outputs"], entry["rows"])
+        entry["name"]: (post(client, x, context=entry["name"])["outputs"], entry["rows"])
         for entry in client.get("/contexts").json()["contexts"]
     }
+
+
+def check(client, model):
+    served = predictions(client)
+    assert {name: seen for name, (_, seen) in served.items()} == model.rows_seen
+    listed = client.get("/contexts").json()["contexts"]
+    assert {entry["name"] for entry in listed if entry["stale"]} == set(model.stale_contexts)
+    names = [*served, None]
+    expected = model.predict(
+        np.tile(X, (len(names), 1)), context=np.repeat(names, len(X)).tolist(), verbose=0
+    )
+    outputs = [y for y, _ in served.values()] + [post(client, X)["outputs"]]
+    assert_allclose(np.concatenate(outputs), expected, atol=1e-5)
 
 
 def as_lists(arrays):
@@ -83,3 +97,12 @@ def npy(array):
 def from_npy(response):
     assert response.headers["content-type"] == "application/x-npy", response.text
     return np.load(io.BytesIO(response.content))
+
+
+def retrain(model, *names):
+    """Trains `model` a little further, on these contexts."""
+    shape = model.network.inputs[0].shape[1:]
+    x = np.random.default_rng(0).normal(1, 2, (16 * len(names), *shape)).astype("float32")
+    model.compile(keras.optimizers.SGD(0.1), "sparse_categorical_crossentropy")
+    model.fit(x, (x[:, 0] > 1).astype(int), context=[*names] * 16, batch_size=32, verbose=0)
+    return model

@@ -9,23 +9,22 @@ import pytest
 from numpy.testing import assert_allclose
 
 from keras_sbn import ContextModel
-from tests.serving.cases import X, context_model, npy, post, predictions, rows, send
-
-
-def check(client, model):
-    served = predictions(client)
-    assert {name: seen for name, (_, seen) in served.items()} == model.rows_seen
-    names = [*served, None]
-    expected = model.predict(
-        np.tile(X, (len(names), 1)), context=np.repeat(names, len(X)).tolist(), verbose=0
-    )
-    outputs = [y for y, _ in served.values()] + [post(client, X)["outputs"]]
-    assert_allclose(np.concatenate(outputs), expected, atol=1e-5)
+from tests.serving.cases import (
+    X,
+    check,
+    context_model,
+    from_npy,
+    npy,
+    post,
+    predictions,
+    rows,
+    send,
+)
 
 
 def test_changes_are_those_of_the_model_and_outlast_a_restart(start, model_file, state):
     model, before = keras.saving.load_model(model_file), model_file.read_bytes()
-    client, labels = start(model_file, "--state", state), [0, 0, 0, 0, 0, 0, 1, 0]
+    client, labels = start(model_file, "--state", state), [0, 0, -1, 0, 0, -1, 1, 0]
     assert send(client, "PUT", "carl", rows(1)).json() == model.adapt(rows(1), "carl").to_dict()
     report = model.adapt(rows(2), 3, y=np.array(labels)).to_dict()
     assert send(client, "PUT", 3, rows(2), labels=labels).json() == report
@@ -35,6 +34,8 @@ def test_changes_are_those_of_the_model_and_outlast_a_restart(start, model_file,
     for name, seed in [("carl", 3), ("dora", 4), ("dora", 5)]:
         report = model.update(rows(seed), name).to_dict()
         assert send(client, "PATCH", name, rows(seed)).json() == report
+    report = model.update(rows(6), "dora", y=np.array(labels)).to_dict()
+    assert send(client, "PATCH", "dora", rows(6), labels=labels).json() == report
     assert send(client, "DELETE", "ann").json() == {"removed": "ann"}
     model.remove("ann")
     check(client, model)
@@ -43,6 +44,25 @@ def test_changes_are_those_of_the_model_and_outlast_a_restart(start, model_file,
 
     check(start(model_file, "--state", state), model)
     assert model_file.read_bytes() == before
+
+
+@pytest.mark.one_backend
+def test_a_profile_is_the_models_in_either_format(start, model_file, state):
+    model, client = keras.saving.load_model(model_file), start(model_file, "--state", state)
+    model.adapt(rows(1), "a/b")
+    send(client, "PUT", "a/b", rows(1))
+    for text, name, count in [("a%2Fb", "a/b", 8), ("-1", None, 0)]:
+        answer = client.get(f"/contexts/{text}").json()
+        assert_allclose(answer.pop("profile"), model.profile(name), atol=1e-6)
+        assert answer == {"name": name, "rows": count, "stale": False, "version": model.version}
+        response = client.get(f"/contexts/{text}", headers={"accept": "application/x-npy"})
+        assert from_npy(response).dtype == "float32"
+        assert_allclose(from_npy(response), model.profile(name), atol=1e-6)
+        facts = [response.headers[f"sbn-{key}"] for key in ("rows", "stale", "version")]
+        assert facts == [str(count), "false", model.version]
+    assert client.head("/contexts/ann").status_code == 200
+    assert client.get("/contexts/dora").status_code == 404
+    assert start(model_file, "--fallback").get("/contexts/3").json()["name"] == 3
 
 
 def test_predictions_follow_when_the_tables_double(start, model_file, state):
@@ -178,6 +198,7 @@ def test_a_refused_change_leaves_everything_as_it_was(start, model_file, state):
         ("PUT", "carl", X, {"labels": [0]}, 422, "one entry per row"),
         ("PUT", "carl", X, {"labels": ["a"] * 6}, 422, "`labels` must hold numbers"),
         ("PUT", "carl", X, {"labels": [7] * 6}, 422, "`labels` must"),
+        ("PATCH", "carl", X, {"labels": [-2] * 6}, 422, "`labels` must"),
         ("PUT", "carl", X, {"labels": [0.5] * 6}, 422, "0.5"),
     ]:
         response = send(client, method, name, x, **fields)

@@ -78,7 +78,7 @@ def test_an_onnx_file_needs_no_backend(named_onnx, tmp_path):
         "  x: shape (rows, 2), float32",
         "  who: shape (rows), int32, context ids",
         "Contexts (3), with the rows that each has seen:",
-        *("  2: 5", "  0: 6", "  'Zoë': 7"),
+        *("  2: 5", "  0: 6", "  'Zoë': 7, stale"),
     ]
     with serving([*program, "serve", named_onnx], tmp_path, tmp_path) as client:
         assert post(client, [[1, 2]], context="Zoë") == {"outputs": [[31, 32]]}

@@ -60,8 +60,10 @@ def test_changes(start, model_file, state, monkeypatch):
         ("put", {"labels": [[0, 1]] * 6}, 200),
         ("put", {"labels": "a"}, 422),
         ("patch", {}, 200),
+        ("patch", {"labels": [0, -1, 1] * 2}, 200),
     ]:
         assert exchange(client, method, route, {"inputs": ROWS, **fields}) == status
     assert exchange(client, "post", "/predict", {"inputs": ROWS, "context": 3}) == 200
     assert exchange(client, "get", "/") == exchange(client, "get", "/contexts") == 200
+    assert [exchange(client, "get", route, name=x) for x in (3, -1, "dora")] == [200, 200, 404]
     assert [exchange(client, "delete", route, name=3) for _ in range(2)] == [200, 404]

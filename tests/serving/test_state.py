@@ -22,14 +22,14 @@ def test_every_flipped_bit_and_every_cut_is_an_error_that_names_the_file(model_f
     folder = StateFolder(state, model_file)
     folder.write("carl", {"mean": np.arange(3.0)})
     (path,) = state.glob("*.context")
-    ((name, arrays),) = folder.read()
+    ((name, arrays, _),) = folder.read()
     assert (name, arrays["mean"].tolist()) == ("carl", [0, 1, 2])
     good = path.read_bytes()
     flips = [good[:i] + bytes([x ^ 1 << i % 8]) + good[i + 1 :] for i, x in enumerate(good)]
     for damaged in [*flips, *(good[:i] for i in range(0, len(good), 16))]:
         path.write_bytes(damaged)
         with pytest.raises(ValueError, match=f"{path.name}: it is damaged"):
-            list(folder.read())
+            folder.read()
 
 
 def test_state_that_does_not_belong_stops_the_server(
@@ -37,9 +37,7 @@ def test_state_that_does_not_belong_stops_the_server(
 ):
     send(start(model_file, "--state", state), "PUT", "carl", rows(1))
     (path,) = state.glob("*.context")
-    assert f"{path}: it belongs to another model" in refusal(
-        context_model(["ann", 3]), "--state", state
-    )
+    assert "lineage" in refusal(context_model(["ann", 3]), "--state", state)
     copy = shutil.copy(path, state / "copy.context")
     assert f"{copy}: it was renamed or copied" in refusal(model_file, "--state", state)
     copy.unlink()
@@ -47,11 +45,13 @@ def test_state_that_does_not_belong_stops_the_server(
 
     other = StateFolder(state, model_file)
     assert "Another server is using" in refusal(model_file, "--state", state)
+    (state / "lock").unlink()
+    assert "Another server is using" in refusal(model_file, "--state", state)
     with monkeypatch.context() as patch:
-        patch.setattr(state_module, "FORMAT", 2)
+        patch.setattr(state_module, "FORMAT", 3)
         other.write("carl", {})
     other.close()
-    assert f"{path}: its format is 2" in refusal(model_file, "--state", state)
+    assert f"{path}: its format is 3" in refusal(model_file, "--state", state)
 
 
 def test_what_a_killed_write_left_behind_is_ignored(start, model_file, state):
@@ -106,8 +106,7 @@ def test_rows_are_never_stored(start, model_file, state):
     for method, sent in [("PUT", x[:8]), ("PUT", x), ("PATCH", x)]:
         assert send(client, method, "carl", sent).status_code == 200
         (path,) = state.glob("*.context")
-        with np.load(path, allow_pickle=False) as file:
-            stored = np.concatenate([file[key].ravel() for key in file if key != "header"])
-        assert not np.isin(x, stored).any()
-        sizes.append(stored.size)
+        stored = path.read_bytes()
+        assert not any(row.tobytes() in stored for row in x)
+        sizes.append(len(stored))
     assert len(set(sizes)) == 1
