@@ -1,183 +1,190 @@
-"""Finds a context's statistics from its rows, with caution in proportion to the evidence.
+"""Finds a context's statistics and classifier from its rows, with caution to match the evidence.
 
 A layer's input can differ from training because of the context, or because the rows hold other
 classes. `matching` moves each channel by the share of the difference that is likely to be the
-context's. This module says how noisy the rows' evidence is, in four passes:
+context's. This module finds the class mix for it, and says how noisy the evidence is:
 
-1. Under the rows' own statistics, the contrast of the outputs shows whether they hold many classes.
-2. Without adapting, the predictions give a first class mix, unless the rows lie too far off.
-3. With that mix or training's, and caution to match, the predictions give a better one.
-4. With that mix, and caution for its distance from the training mix, come the statistics.
+1. Without adapting, the predictions give a first class mix.
+2. If the rows fit the training classes much better once they are matched to the training mix, the
+   context is far. Its predictions then say little, and the training mix is assumed instead.
+3. With statistics for that mix, the predictions give a better one.
+4. With that mix come the statistics, and under them the context's own classifier.
 
-Layers not trained by context then keep whichever of three step sizes predicts most surely.
+Labels take the place of predictions. Where the training contexts' own mixes were unsteady, or the
+rehearsal lost, a new mix can pass for an offset, so the statistics move only for a far context.
 """
 
 from typing import Any, NamedTuple
 
 import numpy as np
+from scipy.special import softmax
 
-from keras_sbn.adaptation import mixing
-from keras_sbn.adaptation.forward_pass import Passes, Result
-from keras_sbn.adaptation.knowledge import Knowledge
-from keras_sbn.adaptation.matching import Aim
-from keras_sbn.adaptation.reference import Reference, contrast
-from keras_sbn.runtime.host import count_rows, take_rows
-from keras_sbn.statistics.labels import probabilities
+from keras_sbn.adaptation.classifier import Head, Learner, Taught
+from keras_sbn.adaptation.forward_pass import Passes, Seen
+from keras_sbn.adaptation.matching import LEAST_NOISE, Aim
+from keras_sbn.adaptation.reference import Reference
+from keras_sbn.runtime.host import take_rows
+from keras_sbn.statistics.labels import log_scores
 
-# Noise is a squared shift in standard deviations. Even a long recording has this much, since the
-# next one from its context will differ from it.
-_LEAST_NOISE = 0.05
-# Before the mix is known, its skew is taken to be at least the first of these for rows that look
-# diverse, and the second for rows that look alike.
-_ASSUMED_SKEWS = (0.2, 1.5)
-# A shift counts as unusually large beyond so many times the noise, for the same two cases.
-_MARGINS = (1.0, 16.0)
-# Rows that look alike count as no more than this many independent ones.
-_ALIKE_ROWS = 4
-# The share of the classes' spread in the mean that a wrong mix turns into an error of the scale.
-_SCALE_COUPLING = 0.1
-# For outputs without classes, this share of the rows' scatter stands in for the skew.
-_CLASSLESS_SKEW = 0.05
-_NOISE_WITHOUT_REFERENCE = 0.25
-_SMALLER_STEP = 0.3
+# Wrong predictions alone give the training mix about this much skew, so less is mostly ignored.
+PREDICTION_SKEW = 0.07
+# Rows of one class count as this many independent ones, and need this many times the margin.
+_ONE_CLASS = 4
+# Between these gains in fit, as natural logarithms, a context goes from near to far.
+_FAR = (0.3, 0.8)
+# Between these squared steadinesses, the statistics go from staying to moving freely.
+_STEADY = (0.5, 0.8)
 # A row with this many times the energy of the median one would decide the statistics alone.
 _OUTLIER = 100
-_FEW_ROWS = 16
+
+
+class Start(NamedTuple):
+    """Where an estimate sets out from.
+
+    Attributes:
+        own: The id whose gamma, beta and prior apply.
+        rows: How many ordinary rows, beside the new ones, `statistics` stand for.
+    """
+
+    own: int
+    statistics: np.ndarray
+    taught: Taught | None = None
+    rows: int = 0
 
 
 class Estimate(NamedTuple):
+    """`seen` and `logits` are those of the `kept` rows, under `statistics` and the shared layer."""
+
     statistics: np.ndarray
-    rows: int  # not counting outliers
-    mix: np.ndarray | None
-    classes: np.ndarray  # as predicted, for every row given
-    passes: int
-    cautions: list[str]
-    next_start: np.ndarray  # where a stream's next estimate should set out from
+    kept: np.ndarray
+    seen: Seen
+    logits: np.ndarray | None = None
+    mix: np.ndarray | None = None
+    skew: float = 0.0
+    head: Head | None = None
+    label_accuracy: float | None = None
 
 
-def estimate(
-    knowledge: Knowledge, x: Any, own: int, start: np.ndarray, labels: np.ndarray | None = None
-) -> Estimate:
-    """Statistics for the rows `x`, setting out from `start`, with the gamma and beta of `own`."""
-    passes, reference, cautions = knowledge.passes, knowledge.reference, []
-    runs = 0
+class Estimator:
+    """Estimates for one network and reference, in calls of at most `size` rows."""
 
-    def run(aim: Aim | None) -> Result:
-        nonlocal runs
-        runs += 1
-        return passes.run(x, own, start, aim)
+    def __init__(self, passes: Passes, reference: Reference, size: int) -> None:
+        self._passes, self._reference, self._size = passes, reference, size
 
-    plain = Aim(0.0, 1.0) if reference is None else Aim(*reference.moments(reference.shares))
-    result = run(plain)
-    predicted = np.zeros(count_rows(x, "x"), int)
-    kept = np.flatnonzero(~_outliers(passes, result, start, len(predicted)))
-    if len(kept) < len(predicted):
-        cautions.append(
-            f"{len(predicted) - len(kept)} rows lie far outside the rest, and were left out."
+    def estimate(self, x: list[Any], labels: np.ndarray, start: Start) -> Estimate | None:
+        """From rows in any order, with -1 for those without a label. None if all are outliers."""
+        reference, passes = self._reference, self._passes
+        statistics, seen = self._run(x, start)
+        kept = np.flatnonzero(~self._outliers(seen, start))
+        if not kept.size:
+            return None
+        if len(kept) < len(labels):
+            x, labels, seen = take_rows((x, labels, seen), kept)
+        if len(reference.shares) == 1:
+            noise = reference.scatter * (1 - reference.steadiness + 1 / len(kept))
+            aim = self._aim(reference.shares, 1.0, noise, _ONE_CLASS)
+            statistics, seen = self._run(x, start, aim)
+            return Estimate(statistics, kept, seen)
+
+        # One call's worth of rows, spread evenly over them, is enough to find the mix.
+        some = slice(None, None, -(-len(kept) // self._size))
+        few, reliability, far = take_rows(x, some), reference.steadiness**2, 0.0
+        if passes.layers:
+            matched = self._run(few, start, Aim(*reference.moments(reference.shares)))
+            gain = self._misfit(statistics, take_rows(seen, some)) - self._misfit(*matched)
+            far = float(np.interp(gain * reliability * (1 - 1 / len(kept)), _FAR, (0, 1)))
+        guessed, freedom = np.mean(labels < 0), np.interp(reliability, _STEADY, (0, 1))
+        boldness = max(reference.boldness, far)
+        step = max(freedom * (1 - guessed * (1 - boldness)), far)
+
+        def aim(mix: np.ndarray) -> Aim:
+            return self._cautious_aim(mix, step, len(kept), guessed)
+
+        mix = self._mix(labels, seen, far)
+        if step and passes.layers:
+            if guessed:
+                mix = self._mix(labels, self._run(few, start, aim(mix))[1], far, some)
+            statistics, seen = self._run(x, start, aim(mix))
+        found = Estimate(statistics, kept, seen, self._logits(seen), mix, reference.skew(mix))
+        if reference.classes is None or start.taught is None:
+            return found
+        # Predictions assume the training mix, so they teach little where rows plainly lack it.
+        surprise = np.clip((found.skew / PREDICTION_SKEW - 1) / _ONE_CLASS, 0, 1)
+        head, accuracy = Learner(reference.classes, reference.shares).head(
+            seen.features,
+            self._logits(seen),
+            labels,
+            start.taught,
+            boldness=boldness * reliability * (1 - freedom * surprise),
+            strictness=max(1 - freedom, surprise),
         )
-        x, labels = take_rows((x, labels), kept)
-        result = run(plain)
-    rows = len(kept)
-    if rows < _FEW_ROWS:
-        cautions.append(f"With only {rows} rows, the statistics move less than they might.")
+        return found._replace(head=head, label_accuracy=accuracy)
 
-    if reference is None or len(reference.shares) == 1:
-        noise, usual = np.full((2, 1), _NOISE_WITHOUT_REFERENCE + 1 / rows), start[1]
-        if reference is not None:
-            noise = reference.scatter * (_CLASSLESS_SKEW + 1 / rows)
-            usual = reference.usual_variance
-        limits = 2 * _MARGINS[0], _LEAST_NOISE, usual
-        result = run(Aim(plain.mean, plain.variance, 1.0, noise[0], noise[1], *limits))
-        return Estimate(result.statistics, rows, None, predicted, runs, cautions, start)
-
-    def guesses(result: Result) -> np.ndarray:
-        found = probabilities(result.outputs, reference.from_logits)
-        return np.where(np.isfinite(found), found, 1 / found.shape[1])
-
-    shares, caution = reference.shares, _Caution(passes, reference, rows)
-    unadapted = None
-    if labels is None:
-        unadapted = run(None)
-        before, matched = guesses(unadapted), guesses(result)
-        diversity = mixing.diversity(contrast(matched), *reference.contrasts)
-        shift = caution.first_shift(start, result.statistics)
-        trust = mixing.trust(before, matched, shift)
-        mix = before.mean(axis=0)
-        skew = max(
-            float(np.interp(diversity, (0, 1), _ASSUMED_SKEWS[::-1])),
-            trust * mixing.skew(mix, shares),
+    def logits(self, x: list[Any], start: Start, head: Head | None = None) -> np.ndarray:
+        """What a context with these statistics and this classifier predicts."""
+        seen = self._run(x, start)[1]
+        return (
+            self._logits(seen) if head is None else head.logits(seen.features, self._logits(seen))
         )
-        assumed = shares + trust * (mixing.believed(mix, shares) - shares)
-        mix = guesses(run(caution.aim(assumed, skew, diversity))).mean(axis=0)
-        skew, assumed = mixing.skew(mix, shares), mixing.believed(mix, shares)
-    else:
-        mix = assumed = np.bincount(labels, minlength=len(shares)) / rows
-        skew = mixing.skew(mix, shares)
-        diversity = float(np.interp(skew, (0.2, 0.8), (1, 0)))
-    aim = caution.aim(assumed, skew, diversity)
-    result = run(aim)
-    if diversity < 0.5 and skew > 0.3:
-        cautions.append("The rows seem to hold few of the classes, so the statistics move little.")
 
-    by_context = passes.by_channel(knowledge.by_context)
-    if not by_context.all():
-        partly = run(aim._replace(step=np.where(by_context, 1, _SMALLER_STEP)))
-        if unadapted is None or by_context.any():
-            unadapted = run(aim._replace(step=by_context))
-        result = min(unadapted, partly, result, key=lambda r: mixing.doubt(guesses(r), diversity))
-        if result is unadapted:
-            cautions.append(
-                "Adapting made the predictions less sure, so the layers that were not trained by "
-                "context stay as they were."
-            )
-    predicted[kept] = guesses(result).argmax(axis=1)
-    # What rows of all classes have shown must outlast a long run of one class.
-    if diversity == 1 and skew < mixing.PREDICTION_SKEW and rows >= _FEW_ROWS:
-        start = np.where(by_context, result.statistics, start)
-    return Estimate(result.statistics, rows, mix, predicted, runs, cautions, start)
+    def _run(self, x: list[Any], start: Start, aim: Aim | None = None) -> tuple[np.ndarray, Seen]:
+        return self._passes.run(x, self._size, start.own, start.statistics, aim)
 
+    def _logits(self, seen: Seen) -> np.ndarray:
+        return log_scores(seen.outputs.astype("float64"), self._reference.from_logits)
 
-class _Caution:
-    """How noisy the evidence of `rows` rows is, channel by channel."""
+    def _mix(self, labels: np.ndarray, seen: Seen, far: float, rows: Any = ...) -> np.ndarray:
+        """The class mix by the labels and, for the rest, by the predictions for these `rows`."""
+        shares, is_free = self._reference.shares, labels < 0
+        guesses = softmax(self._logits(seen), axis=1)[is_free[rows]]
+        guess = far * shares + (1 - far) * guesses.mean(axis=0) if len(guesses) else shares
+        given = np.bincount(labels[~is_free], minlength=len(shares))
+        return (given + is_free.sum() * guess) / len(labels)
 
-    def __init__(self, passes: Passes, reference: Reference, rows: int) -> None:
-        self._passes, self._reference, self._rows = passes, reference, rows
-        # A channel that told no class apart in training may do so in another context.
-        spread = reference.class_spread()
-        by_layer = np.stack([spread[:, columns].mean(axis=1) for columns in passes.columns], axis=1)
-        self._spread = (spread + np.repeat(by_layer, passes.widths, axis=1)) / 2
-        self._spread[1] += _SCALE_COUPLING * self._spread[0]
+    def _cautious_aim(self, mix: np.ndarray, step: float, rows: int, guessed: float) -> Aim:
+        """Few rows are noisy evidence, and so is a skewed mix in layers that tell classes apart."""
+        reference, passes, skew = self._reference, self._passes, self._reference.skew(mix)
+        doubt = guessed * PREDICTION_SKEW**2 / (skew**2 + PREDICTION_SKEW**2)
+        shares, alike = reference.shares.astype("float32"), min(skew, 1)
+        tables = reference.mean, np.sqrt(reference.variance)
+        spread = passes.layer_means(np.stack([shares @ (x - shares @ x) ** 2 for x in tables]))
+        noise = skew * np.repeat(spread, passes.widths, axis=1)
+        noise += reference.scatter * max(1 / rows, alike**2 / _ONE_CLASS)
+        return self._aim(mix + doubt * (shares - mix), step, noise, 1 + (_ONE_CLASS - 1) * alike)
 
-    def first_shift(self, start: np.ndarray, found: np.ndarray) -> float:
-        """The mean squared shift of the first layer's input, in a context's deviations."""
-        usual = np.minimum(start[1], self._reference.usual_variance) + self._passes.epsilon
-        shifts = (found[0] - start[0]) ** 2 / np.maximum(usual, found[1]).clip(1e-12)
-        return float(shifts[self._passes.columns[0]].mean())
+    def _aim(self, mix: np.ndarray, step: float, noise: np.ndarray, margin: float) -> Aim:
+        (mean, variance), usual = self._reference.moments(mix), self._reference.usual_variance
+        return Aim(mean, variance, step, noise[0], noise[1], LEAST_NOISE, margin, usual)
 
-    def aim(self, mix: np.ndarray, skew: float, diversity: float) -> Aim:
-        sampling = max(1 / self._rows, (1 - diversity) ** 2 / _ALIKE_ROWS)
-        noise = skew * self._spread + sampling * self._reference.scatter
-        margin = np.interp(diversity, (0, 1), _MARGINS[::-1])
-        usual = self._reference.usual_variance
-        mean, variance = self._reference.moments(mix)
-        return Aim(mean, variance, 1.0, noise[0], noise[1], margin, _LEAST_NOISE, usual)
+    def _misfit(self, statistics: np.ndarray, seen: Seen) -> float:
+        """How much wider or narrower than in training the rows lie around their likeliest classes.
 
+        It is the size of a log ratio of variances, in the last layer that has seen values.
+        """
+        if not seen.count.any():
+            return 0.0
+        at = self._passes.columns[np.flatnonzero(seen.count.any(axis=0))[-1]]
+        spread = (statistics[1, at] + self._passes.epsilon[at]).clip(min=1e-30)
+        mean, square = (seen.mean[:, at] - statistics[0, at]) / spread**0.5, seen.variance[:, at]
+        centres, variances = self._reference.mean[:, at], self._reference.variance[:, at] + 0.01
+        ratios = (mean**2 + square / spread) @ (1 / variances).T - 2 * mean @ (
+            centres / variances
+        ).T
+        ratios = (ratios + (centres**2 / variances).sum(axis=1)) / len(spread)
+        likeliest = (ratios + np.log(variances).mean(axis=1)).argmin(axis=1)
+        return abs(np.log(ratios[np.arange(len(mean)), likeliest].mean().clip(min=1e-30)))
 
-def _outliers(passes: Passes, result: Result, start: np.ndarray, rows: int) -> np.ndarray:
-    """The rows that dwarf the others in some layer. Most rows never are."""
-    found = np.zeros(rows, bool)
-    spread = start[1] + passes.epsilon
-    for calls, columns in zip(result.samples, passes.columns, strict=True):
-        for count, mean, variance in calls[:1]:
-            with np.errstate(all="ignore"):
-                energy = ((mean - start[0, columns]) ** 2 + variance) / spread[columns].clip(1e-12)
-                energy = np.where(count.any(axis=1), energy.mean(axis=1), 0)
-            if 2 * np.isfinite(energy).sum() <= len(energy):
-                raise ValueError(
-                    "Most rows of `x` give NaN or inf inside the network. Either their values are "
-                    "too large to be squared, or its weights have diverged."
-                )
-            energy = np.nan_to_num(energy, nan=np.inf, posinf=np.inf)
-            large = np.flatnonzero(energy > _OUTLIER * max(np.median(energy), 1))
-            found[large * rows // len(energy)] = True
-    return found if 2 * found.sum() < rows else np.zeros(rows, bool)
+    def _outliers(self, seen: Seen, start: Start) -> np.ndarray:
+        """The rows that overflow in the network, or dwarf the others in some layer."""
+        (mean, variance), epsilon = start.statistics, self._passes.epsilon
+        with np.errstate(all="ignore"):
+            energy = ((seen.mean - mean) ** 2 + seen.variance) / (variance + epsilon).clip(1e-12)
+            energy = np.where(seen.count > 0, self._passes.layer_means(energy), 0)
+        is_broken = ~np.isfinite(energy).all(axis=1)
+        if seen.outputs is not None:
+            is_broken |= ~np.isfinite(seen.outputs).all(axis=1)
+        if is_broken.all():
+            return is_broken
+        usual = np.median([*energy[~is_broken], *np.ones((start.rows, energy.shape[1]))], axis=0)
+        is_large = (energy > _OUTLIER * usual.clip(min=1)).any(axis=1)
+        return is_broken | (is_large & (2 * is_large.sum() < len(energy) + start.rows))

@@ -1,125 +1,143 @@
 """One forward pass that solves each layer's statistics as the rows go by."""
 
+import contextlib
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import keras
 import numpy as np
 from keras import ops, tree
 
 from keras_sbn.adaptation.matching import Aim, matched_statistics
-from keras_sbn.contexts.id_input import SBN, Contexts
-from keras_sbn.layers.sbn.context import UNKNOWN
+from keras_sbn.adaptation.stand_ins import slope_and_beta
+from keras_sbn.contexts.id_input import SBN
+from keras_sbn.contexts.table import Table
 from keras_sbn.ops import Tensor, backend
 from keras_sbn.ops.moments import Moments, sample_moments
-from keras_sbn.runtime.compiling import compiled_inference, padded_size
-from keras_sbn.runtime.host import count_rows, read_row, take_rows
-from keras_sbn.runtime.interception import watch
-
-# A pass holds all its rows' activations at once, so it takes fewer rows when they are large.
-_MOST_ROWS = 1024
-_LEAST_ROWS = 64
-_MOST_VALUES = 2**22
+from keras_sbn.runtime.compiling import compiled_inference, is_compiled
+from keras_sbn.runtime.host import count_rows, join_rows, read_row, take_rows
+from keras_sbn.runtime.interception import around, watch
 
 
-class Result(NamedTuple):
-    """What a pass found. Statistics hold the channels of all layers side by side."""
+class Seen(NamedTuple):
+    """What a pass saw of each row. Channels are those of all SBN layers, side by side.
 
-    statistics: np.ndarray  # (2, channels): the mean and variance that the rows were given
+    Attributes:
+        count: `(rows, layers)`: how many values each layer's channels had. 0 if all were masked.
+        mean: `(rows, channels)`: of the layers' inputs, and likewise `variance`.
+        outputs: The shared `Dense` layer's logits if there is a head. Otherwise the network's
+            output, if that is one vector per row, or else None.
+        features: What that `Dense` layer read, or None.
+    """
+
+    count: np.ndarray
+    mean: np.ndarray
+    variance: np.ndarray
     outputs: Any
-    samples: list[list[Moments]]  # each row's moments, for each call of each layer
+    features: Any
 
 
 class Passes:
-    """Runs `network` on rows of one context, and changes nothing in it."""
+    """Runs a network on rows of one context, and changes nothing in it.
 
-    def __init__(self, network: keras.Model, contexts: Contexts) -> None:
-        self.contexts, self.layers = contexts, contexts.layers
-        self.widths = [layer.moving_mean.shape[1] for layer in self.layers]
+    Statistics are `(2, channels)`: a mean and a variance. Every call of the network has the same
+    number of rows wherever it is compiled, so it is compiled once.
+    """
+
+    def __init__(self, table: Table) -> None:
+        self._table, self.layers = table, table.contexts.layers
+        self.widths = np.array([layer.moving_mean.shape[1] for layer in self.layers], int)
         ends = np.cumsum(self.widths).tolist()
         self.columns = [slice(end - n, end) for end, n in zip(ends, self.widths, strict=True)]
-        self.epsilon = self.by_channel([layer.epsilon for layer in self.layers])
-        self._network = network
-        self._run = compiled_inference(network, self._trace)
-
-    def by_channel(self, values: Any) -> np.ndarray:
-        """Repeats one value per layer for each of its channels."""
-        return np.repeat(values, self.widths)
+        self.epsilon = np.repeat([layer.epsilon for layer in self.layers], self.widths)
+        self._run = compiled_inference(table.network, self._trace)
 
     def stored(self, k: int) -> np.ndarray:
         """The statistics that context `k` has now."""
         rows = read_row([w for x in self.layers for w in (x.moving_mean, x.moving_variance)], k)
-        return np.stack([np.concatenate(rows[0::2]), np.concatenate(rows[1::2])])
+        return np.stack([np.concatenate([np.empty(0, "float32"), *rows[i::2]]) for i in (0, 1)])
 
-    def run(self, x: Any, own: int, start: np.ndarray, aim: Aim | None = None) -> Result:
-        """Moves from the statistics `start` towards `aim`, or with None stays there.
+    def layer_means(self, values: np.ndarray) -> np.ndarray:
+        """The mean of each layer's channels, along the last axis."""
+        starts = np.cumsum(self.widths) - self.widths
+        return np.add.reduceat(values, starts, axis=-1) / self.widths if self.layers else values
 
-        Gamma, beta and the prior are those of context `own`.
+    def run(
+        self, x: list[Any], size: int, own: int, start: np.ndarray, aim: Aim | None = None
+    ) -> tuple[np.ndarray, Seen]:
+        """The statistics that `aim` leads to from `start`, or with None `start`, and what it saw.
+
+        A call takes at most `size` rows. Gamma, beta and the prior are those of context `own`.
         """
         rows = count_rows(x, "x")
-        places = np.arange(padded_size(rows, values_per_row(x)))
-        # Padding is marked in the ids, which follow the rows through any reshaping.
-        ids = np.where(places < rows, own, UNKNOWN).astype("int32")
-        inputs = self.contexts.feed(x if len(places) == rows else take_rows(x, places % rows), ids)
-        table = np.stack(np.broadcast_arrays(*start, *(aim or Aim(0.0, 1.0, 0.0))))
-        statistics, outputs, samples = self._run(inputs, np.array([own], "int32"), table)
+        calls = np.array_split(np.arange(rows), -(-rows // size))
+        found, seen = zip(*(self._call(x, at, size, own, start, aim) for at in calls), strict=True)
+        if aim is None or len(calls) == 1:
+            return found[0], join_rows(seen) if len(calls) > 1 else seen[0]
+        return self.run(x, size, own, np.mean(found, axis=0))
 
-        def unpadded(values: np.ndarray) -> np.ndarray:
-            return values[: len(values) * rows // len(places)] if values.ndim else values
+    def _call(
+        self, x: list[Any], rows: np.ndarray, size: int, own: int, start: np.ndarray, aim: Any
+    ) -> tuple[np.ndarray, Seen]:
+        contexts, pads = self._table.contexts, is_compiled(self._table.network)
+        size = contexts.ids.shape[0] or (size if pads else len(rows))
+        inputs = contexts.feed(take_rows(x, np.resize(rows, size)), np.full(size, own, "int32"))
+        # An aim with no step keeps the statistics, which saves compiling a second program.
+        if aim is not None or pads:
+            aim = np.stack(np.broadcast_arrays(start[0], *(aim or Aim(0.0, 1.0, 0.0))))[1:]
+        arguments = np.arange(size) < len(rows), np.array([own], "int32"), start, aim
+        statistics, seen = self._run(inputs, *arguments)
+        return statistics, Seen(*take_rows(seen, slice(len(rows))))
 
-        samples = [[Moments(*map(unpadded, call)) for call in calls] for calls in samples]
-        return Result(statistics, tree.map_structure(unpadded, outputs), samples)
-
-    def _trace(self, inputs: Any, own: Tensor, table: Tensor) -> Any:
-        index = {id(layer): i for i, layer in enumerate(self.layers)}
-        solved: dict[int, tuple[Tensor, Tensor]] = {}
-        samples: list[list[tuple[Tensor, ...]]] = [[] for _ in self.layers]
-
-        def read(layer: SBN, weight: keras.Variable) -> Tensor:
-            values = backend.snapshot(weight, layer.moving_mean.dtype)
-            is_table = layer.per_context_affine or weight is layer.priors
-            return backend.gather(values, own) if is_table else values
+    def _trace(
+        self, inputs: Any, real: Tensor, own: Tensor, start: Tensor, aim: Tensor | None
+    ) -> Any:
+        columns, head = dict(zip(self.layers, self.columns, strict=True)), self._table.head
+        solved: dict[SBN, tuple[Tensor, Moments]] = {}
+        last: list[Tensor | None] = [None, None]
 
         def stand_in(layer: SBN, x: Tensor, ids: Tensor, mask: Tensor | None) -> Tensor | None:
-            if id(layer) not in index:  # Its contexts come from elsewhere.
+            if layer not in columns:  # Its contexts come from elsewhere.
                 return None
-            i = index[id(layer)]
-            moments = sample_moments(x, layer.axis, mask)
-            samples[i].append(tuple(moments))
-            if i not in solved:  # A shared layer has one set of statistics for all its calls.
-                mean, variance, *aim = ops.unstack(
-                    ops.cast(table[:, self.columns[i]], ops.dtype(x))
-                )
-                real = ops.reshape(ids, (-1,)) >= 0
-                solved[i] = matched_statistics(
-                    moments, real, mean, variance, Aim(*aim), layer.epsilon
-                )
-            mean, variance = solved[i]
-            gamma = read(layer, layer.gamma) if layer.scale else 1.0
-            beta = read(layer, layer.beta) if layer.center else 0.0
-            prior = read(layer, layer.priors) if layer.prior_scaling else 1.0
-            slope = gamma / backend.sqrt((variance + layer.epsilon) * prior)
-            return backend.scale_and_shift(x, slope, beta - mean * slope, layer.axis)
+            if layer not in solved:  # A shared layer has one set of statistics for all its calls.
+                rows = _by_row(sample_moments(x, layer.axis, mask), real.shape[0])
+                found = backend.cast(start[:, columns[layer]], ops.dtype(x))
+                if aim is not None:
+                    own_aim = backend.cast(aim[:, columns[layer]], ops.dtype(x))
+                    found = matched_statistics(rows, real, found, own_aim, layer.epsilon)
+                solved[layer] = found, rows
+            statistics = solved[layer][0]
+            slope, beta = slope_and_beta(layer, statistics[1:], own)
+            return backend.scale_and_shift(x, slope, beta - statistics[:1] * slope, layer.axis)
 
-        with watch(stand_in):
-            outputs = self._network(inputs, training=False)
-        found = [
-            ops.cast(ops.concatenate(list(solved[i])), ops.dtype(table))
-            if i in solved
-            else table[:2, columns]
-            for i, columns in enumerate(self.columns)
-        ]
-        return ops.concatenate(found, axis=1), outputs, samples
+        def at_head(layer: Any, call: Callable[..., Tensor], inputs: Any, **_: Any) -> Tensor:
+            last[:] = (backend.cast(x, layer.kernel.dtype) for x in inputs[1::-1])
+            return inputs[1]
 
-
-def values_per_row(x: Any) -> int:
-    return sum(int(np.prod(part.shape[1:])) for part in tree.flatten(x) if part is not None)
-
-
-def row_shapes(x: Any) -> tuple[tuple[int, ...], ...]:
-    """Rows can share a pass only if these are equal. Batches of sequences may differ in them."""
-    return tuple(part.shape[1:] for part in tree.flatten(x) if part is not None)
+        with watch(stand_in), contextlib.nullcontext() if head is None else around([head], at_head):
+            first, *others = tree.flatten(self._table.network(inputs, training=False))
+        if (
+            head is None
+            and not others
+            and len(first.shape) == 2
+            and first.shape[0] == real.shape[0]
+        ):
+            last[0] = backend.cast(first, ops.dtype(start))
+        nothing = ops.zeros((real.shape[0], 1), ops.dtype(start))
+        parts = [(start[:, :0], *[nothing[:, :0]] * 3)]
+        for layer, at in columns.items():  # A layer that was not called has seen no values.
+            blank = None if layer in solved else (nothing, *[nothing * start[:1, at]] * 2)
+            found, rows = solved.get(layer, (start[:, at], blank))
+            parts.append((found, *rows))
+        statistics, *seen = (ops.concatenate(part, axis=1) for part in zip(*parts, strict=True))
+        return statistics, (*seen, *last)
 
 
-def most_rows(x: Any) -> int:
-    """How many rows like those of `x` one pass may take."""
-    return int(np.clip(_MOST_VALUES // max(values_per_row(x), 1), _LEAST_ROWS, _MOST_ROWS))
+def _by_row(samples: Moments, rows: int) -> Moments:
+    """Pools a row's samples, of which a layer inside `TimeDistributed` sees several."""
+    if samples.mean.shape[0] == rows:
+        return samples
+    count, means, variances = (ops.reshape(x, (rows, -1, x.shape[-1])) for x in samples)
+    shares = count / ops.maximum(ops.sum(count, axis=1, keepdims=True), 1)
+    mean = ops.sum(shares * means, axis=1)
+    variance = ops.sum(shares * (variances + ops.square(means - mean[:, None])), axis=1)
+    return Moments(ops.sum(count, axis=1), mean, variance)

@@ -7,21 +7,23 @@ from keras import ops
 from keras_sbn.ops import Tensor, backend
 from keras_sbn.ops.moments import Moments, finite_samples
 
-# The squared shift, in standard deviations, that a new context is expected to have in any layer.
-USUAL_SHIFT = 0.02
+# Shifts and noise are squared, in standard deviations. A new context usually has this shift.
+_USUAL_SHIFT = 0.03
+# Even a long recording has this much noise, since the next one from its context will differ.
+LEAST_NOISE = 0.1
 # One channel among many needs this many times the margin, to count as further off than its layer.
-CHANNEL_MARGIN = 9
+_CHANNEL_MARGIN = 9
 
 
 class Aim(NamedTuple):
     """Per channel: what the normalized rows should look like, and how far to trust them.
 
-    A negative `variance` asks for the rows' own statistics, as batch normalization takes them.
-    `step` scales the move. The noise is the squared error of the mean and the scale that the rows
-    suggest, in standard deviations. Of a layer's mean squared shift, only what exceeds `margin`
-    times its mean noise counts as a sign that the context is further off than usual.
-    `least_noise` is added to both kinds, outside that margin. Shifts are measured against
-    `usual_variance`, that of one context, where the old variance is wider for pooling many.
+    Attributes:
+        step: Scales the move. 0 keeps the statistics.
+        mean_noise: The squared error of the mean that the rows suggest, and likewise `scale_noise`.
+        least_noise: Is added to both kinds of noise.
+        margin: Only a shift beyond this many times the noise shows that a context is unusually far.
+        usual_variance: That of one context. It is the unit where the pooled variance is wider.
     """
 
     mean: Tensor
@@ -29,17 +31,17 @@ class Aim(NamedTuple):
     step: Tensor = 1.0
     mean_noise: Tensor = 0.0
     scale_noise: Tensor = 0.0
-    margin: Tensor = 0.0
     least_noise: Tensor = 0.0
+    margin: Tensor = 0.0
     usual_variance: Tensor = float("inf")
 
 
 def matched_statistics(
-    samples: Moments, kept: Tensor, mean: Tensor, variance: Tensor, aim: Aim, epsilon: float
-) -> tuple[Tensor, Tensor]:
-    """Moves `mean` and `variance`, as `(1, C)`, towards those that give the `kept` rows `aim`.
+    rows: Moments, kept: Tensor, old: Tensor, aim: Tensor, epsilon: float
+) -> Tensor:
+    """Moves the `old` mean and variance, as `(2, C)`, to those that give the `kept` rows `aim`.
 
-    With m and v the rows' moments, the whole way leads to
+    `aim` holds the fields of an `Aim` as rows. With m and v the rows' moments, the whole way is
 
         spread = variance + epsilon
         scale^2 = spread * (v + epsilon) / (aim.variance * spread + epsilon)
@@ -48,38 +50,29 @@ def matched_statistics(
     so rows that already look like `aim` move nothing, and a constant channel stays as it is.
     The mean and the variance each go `signal / (signal + noise)` of that way.
     """
-    kept = (kept & finite_samples(samples))[:, None]
-    count, means, variances = (backend.where(kept, values, 0.0) for values in samples)
-    total = ops.sum(count, axis=0, keepdims=True)
+    kept = (kept & finite_samples(rows))[:, None]
+    count, means, variances = (backend.where(kept, values, 0.0) for values in rows)
+    total = ops.sum(count, axis=0)
     shares = count / backend.where(total > 0, total, 1.0)
-    m = ops.sum(shares * means, axis=0, keepdims=True)
-    v = ops.sum(shares * (variances + (means - m) * (means - m)), axis=0, keepdims=True)
+    m = ops.sum(shares * means, axis=0)
+    v = ops.sum(shares * (variances + (means - m) * (means - m)), axis=0)
 
+    (mean, variance), to, noise = ops.unstack(old), Aim(*ops.unstack(aim)), aim[3:5]
     spread = variance + epsilon
-    wanted = aim.variance * spread + epsilon
+    wanted = to.variance * spread + epsilon
     squared = (v + epsilon) * backend.where(wanted > 0, spread / wanted, 1.0)
-    squared = backend.where(aim.variance < 0, v + epsilon, squared)
-    new_mean = m - backend.sqrt(squared) * aim.mean
-    new_variance = backend.where(squared > epsilon, squared - epsilon, 0.0)
+    scale = backend.sqrt(squared)
+    new = ops.stack([m - scale * to.mean, _larger(squared - epsilon, 0.0)])
 
-    usual = backend.where(aim.usual_variance < variance, aim.usual_variance, variance)
+    usual = backend.where(to.usual_variance < variance, to.usual_variance, variance)
     unit = _larger(squared, usual + epsilon)
-    unit = backend.where(unit > 0, unit, 1.0)
-    moves = (aim.step > 0) & (total > 0)
-
-    def moved(old: Tensor, new: Tensor, shift: Tensor, noise: Tensor) -> Tensor:
-        size = shift * shift / unit
-        alone = size - CHANNEL_MARGIN * aim.margin * (noise + aim.least_noise)
-        excess = _larger(alone, ops.mean(size - aim.margin * noise))
-        signal = USUAL_SHIFT + _larger(excess, 0.0)
-        share = aim.step * signal / (signal + noise + aim.least_noise)
-        return backend.where(moves, (1 - share) * old + share * new, old)
-
-    widening = backend.sqrt(squared) - backend.sqrt(spread)
-    return (
-        moved(mean, new_mean, new_mean - mean, aim.mean_noise),
-        moved(variance, new_variance, widening, aim.scale_noise),
-    )
+    shift = ops.stack([new[0] - mean, scale - backend.sqrt(spread)])
+    size = shift * shift / backend.where(unit > 0, unit, 1.0)
+    alone = size - _CHANNEL_MARGIN * to.margin * (noise + to.least_noise)
+    excess = _larger(alone, ops.mean(size - to.margin * noise, axis=1, keepdims=True))
+    signal = _USUAL_SHIFT + _larger(excess, 0.0)
+    share = to.step * signal / (signal + noise + to.least_noise)
+    return backend.where((to.step > 0) & (total > 0), (1 - share) * old + share * new, old)
 
 
 def _larger(a: Tensor, b: Tensor) -> Tensor:

@@ -144,19 +144,19 @@ class ContextModel(ContextTrainer):
         return self.context_table.encode(context)
 
     def adapt(self, x: Any, context: Any, y: Any = None) -> Report | dict[Name, Report]:
-        """Adds a context, or measures it afresh, from unlabelled rows. No gradient is taken.
+        """Adds a context, or finds its statistics and classifier afresh. No gradient is taken.
 
-        Rows with NaN or inf are left out, with a warning. Of very many rows it uses a random 1,024,
-        or as few as 64 if they are large images.
+        Unlabelled rows with NaN or inf are left out, with a warning. Of very many rows it uses a
+        random 1,024 with a label and as many without, or fewer if they are large images.
 
         Args:
-            x: The context's rows: arrays, a table, or a data set of rows without ids.
+            x: The context's rows: arrays, a table, or a data set of `x` or `(x, y)` without ids.
             context: Its name. With one name per row, many contexts are adapted at once.
-            y: The rows' labels, if known. They only tell it the class mix.
+            y: The rows' labels, if any are known. -1 marks a row without one.
 
         Returns:
-            A report with the fields `rows`, `class_mix`, `shift` and `warnings`. With one name per
-                row, a dict of reports by name.
+            A report with the fields `rows`, `class_mix`, `shift`, `confidence`, `usual_confidence`,
+                `label_accuracy` and `warnings`. With one name per row, a dict of reports by name.
         """
         self.settle()
         return self._apply(adapting.adapt(self._knowledge, x, context, y), context)
@@ -166,7 +166,8 @@ class ContextModel(ContextTrainer):
 
         It keeps up to 128 recent rows in memory, and never in a file. On a long stream it measures
         them again only every so many rows, to bound the cost. A context that has statistics and no
-        such rows, as after loading, goes on from those statistics.
+        such rows, as after loading, goes on from those statistics. What labels have shown is kept
+        for good, also in a file, until `adapt` starts afresh.
         """
         self.settle()
         changes = adapting.update(self._knowledge, self._windows, x, context, y)

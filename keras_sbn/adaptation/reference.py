@@ -1,45 +1,69 @@
-"""What the training data looked like to each layer, class by class."""
+"""What the training data looked like to the network, for `adapt` to compare new rows with."""
 
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from keras_sbn.adaptation.classifier import Classes
+
+# The rows in one call of the network, unless they are large or the batches of training were small.
+PASS_ROWS = 128
+
 
 class Reference(NamedTuple):
-    """The moments of the normalized values. Tables are `(classes, channels of all layers)`."""
+    """Tables are `(classes, channels)`, of normalized values. Targets without classes have one.
 
-    shares: np.ndarray  # of the training rows, by class
+    The defaults are for files of format 1, which lack those fields.
+
+    Attributes:
+        shares: Of the training rows, by class.
+        scatter: `(2, channels)`: how one row's mean and deviation scatter around its class's.
+        usual_variance: By channel, the mean of the training contexts' variances.
+        from_logits: Whether the outputs that a pass sees are logits.
+        steadiness: From 0 to 1, how alike the training contexts' class mixes or mean targets were.
+        boldness: From 0 to 1, how far `adapt` could go without labels in the rehearsal.
+        confidences: The lowest and highest `confidence` of a training context, or none.
+        pass_rows: The most rows in one call of the network.
+        classes: What the last `Dense` layer read, if each context gets its own classifier.
+    """
+
+    shares: np.ndarray
     mean: np.ndarray
     variance: np.ndarray
-    # (2, channels): how much one row's mean and deviation scatter around those of its class.
     scatter: np.ndarray
-    usual_variance: np.ndarray  # (channels,): the mean of the training contexts' variances
-    # (2,): the `contrast` of training rows of all classes, and of one class.
-    contrasts: np.ndarray
-    from_logits: bool  # whether the network's outputs are logits
+    usual_variance: np.ndarray
+    from_logits: bool = False
+    steadiness: float = 1.0
+    boldness: float = 0.5
+    confidences: np.ndarray = np.empty(0)
+    pass_rows: int = PASS_ROWS
+    classes: Classes | None = None
+
+    @classmethod
+    def assumed(cls, channels: int) -> "Reference":
+        """For a model without one: its norms' own statistics, and targets that may be anything."""
+        ones = np.ones((2, channels))
+        return cls(np.ones(1), 0 * ones[:1], ones[:1], ones, np.inf * ones[0], steadiness=0.0)
 
     def moments(self, mix: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The mean and variance of training rows with this class mix."""
-        present = np.flatnonzero(mix)
-        mean = mix[present] @ self.mean[present]
-        return mean, mix[present] @ (self.variance[present] + (self.mean[present] - mean) ** 2)
+        mix = mix.astype(self.mean.dtype)
+        mean = mix @ self.mean
+        return mean, mix @ (self.variance + (self.mean - mean) ** 2)
 
-    def class_spread(self) -> np.ndarray:
-        """`(2, channels)`: the variance between the classes of their mean and their deviation."""
-        tables = self.mean, np.sqrt(self.variance)
-        shares = self.shares.astype("float32")
-        return np.stack([shares @ (table - shares @ table) ** 2 for table in tables])
+    def skew(self, mix: np.ndarray) -> float:
+        """0 for the training mix, and about 1 for a single class."""
+        return float(((mix - self.shares) ** 2).sum() / max(1 - self.shares @ self.shares, 1e-3))
 
+    def to_arrays(self) -> dict[str, np.ndarray]:
+        fields = self._asdict() | (self.classes._asdict() if self.classes else {})
+        return {key: np.array(value) for key, value in fields.items() if key != "classes"}
 
-def contrast(probabilities: np.ndarray) -> float:
-    """The variance of the logits over the rows.
-
-    Under their own statistics, rows of many classes have as much of it as in training, whatever
-    their context. Rows of one class have less, since their channels do not vary together.
-    """
-    logits = np.log(probabilities[np.isfinite(probabilities).all(axis=1)])
-    return (
-        float((logits - logits.mean(axis=1, keepdims=True)).var(axis=0).mean())
-        if len(logits)
-        else 0.0
-    )
+    @classmethod
+    def from_arrays(cls, arrays: Mapping[str, np.ndarray]) -> "Reference":
+        fields: dict[str, Any] = {key: arrays[key] for key in cls._fields if key in arrays}
+        fields |= {key: value.item() for key, value in fields.items() if not value.ndim}
+        if "axes" in arrays:
+            fields["classes"] = Classes(*(arrays[key] for key in Classes._fields))
+        return cls(**fields)

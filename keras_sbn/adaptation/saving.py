@@ -40,11 +40,7 @@ def to_arrays(knowledge: Knowledge) -> dict[str, np.ndarray]:
         "widths": _widths(table),
         "head": table.head is not None,
     }
-    arrays = (
-        {}
-        if reference is None
-        else {k: np.array(getattr(reference, k)) for k in Reference.__annotations__}
-    )
+    arrays = {} if reference is None else reference.to_arrays()
     return arrays | {"header": np.frombuffer(json.dumps(header).encode(), "uint8")}
 
 
@@ -72,9 +68,7 @@ def load(knowledge: Knowledge, model: keras.Model, arrays: Mapping[str, Any]) ->
             "The file holds a classifier for each context, which this model would lose. Build it "
             "with `per_context_head=True`."
         )
-    reference = None
-    if arrays:
-        reference = Reference(**arrays | {"from_logits": bool(arrays["from_logits"])})
+    reference = Reference.from_arrays(arrays) if arrays else None
     with table.resized(model, len(header["names"])):
         knowledge.reference, knowledge.by_context = reference, np.array(header["by_context"], bool)
     table.rename(header["names"], header["pooled"])

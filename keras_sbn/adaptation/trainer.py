@@ -12,13 +12,14 @@ from keras import ops
 from keras.utils import pack_x_y_sample_weight, unpack_x_y_sample_weight
 
 from keras_sbn.adaptation import scoring, training_data
-from keras_sbn.adaptation.adapting import Windows
 from keras_sbn.adaptation.batches import ContextBatches
 from keras_sbn.adaptation.input_units import set_input_units
 from keras_sbn.adaptation.knowledge import Knowledge
 from keras_sbn.adaptation.referencing import take_reference
 from keras_sbn.adaptation.settling import Leading, Need, Settler, Settling
 from keras_sbn.adaptation.stand_ins import Steps, infer
+from keras_sbn.adaptation.stream import Windows
+from keras_sbn.adaptation.targets import check_levels
 from keras_sbn.adaptation.training_data import TrainingRows
 from keras_sbn.arguments import check_count, is_integer
 from keras_sbn.graph.finding import describe, sublayers
@@ -290,6 +291,7 @@ class ContextTrainer(keras.Model):
             read = training_data.read_arrays(self._rows(x, y, context))
         rows = TrainingRows(self.context_table, read, batch_size)
         check_count("batch_size", rows.most_rows)  # It reads a batch, so bad data fails here.
+        check_levels(self.context_table, read(), getattr(self, "loss", None))
         return rows
 
     def _options(

@@ -40,7 +40,7 @@ class TrainingRows:
         if (first := next(self.read(), None)) is None:
             raise ValueError("`x` must hold at least one row. Received: an empty data set")
         size = self._batch_size or len(first.ids)
-        most = min(_MOST_BATCHES * size, _MOST_ROWS, _MOST_VALUES // values_per_row(first.x))
+        most = min(_MOST_BATCHES * size, rows_that_fit(first.x))
         return self._table.contexts.ids.shape[0] or max(most, size)
 
 
@@ -91,7 +91,7 @@ def _by_id(ids: np.ndarray, order: np.ndarray) -> list[np.ndarray]:
 def read_arrays(given: Batch) -> Reader:
     """Reads the rows context by context, each in a fixed random order."""
     contexts = _by_id(given.ids, np.random.default_rng(0).permutation(len(given.ids)))
-    size = np.clip(_MOST_VALUES // values_per_row(given.x), 1, _MOST_ROWS)
+    size = rows_that_fit(given.x)
     parts = [part for rows in contexts for part in np.array_split(rows, -(-len(rows) // size))]
     return lambda: (take_rows(given, part) for part in parts)
 
@@ -114,6 +114,11 @@ def tap(table: Table, data: Iterator[Any]) -> tuple[Iterator[Any], Reader]:
             yield batch
 
     return keeping(), lambda: iter(list(kept))
+
+
+def rows_that_fit(x: list[Any]) -> int:
+    """How many rows like those of `x` make a part that is small beside a network's activations."""
+    return min(max(_MOST_VALUES // values_per_row(x), 1), _MOST_ROWS)
 
 
 def values_per_row(x: list[Any]) -> int:

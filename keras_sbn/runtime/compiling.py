@@ -64,13 +64,3 @@ def _for_tensorflow(function: Callable[..., Any], static_shapes: bool) -> Callab
 
     graph = tf.function(function, reduce_retracing=not static_shapes)
     return lambda *arguments: graph(*map_arrays(tf.convert_to_tensor, arguments))
-
-
-def padded_size(rows: int, values_per_row: int) -> int:
-    """How many rows to pad a batch to, so that a backend that compiles each shape meets few."""
-    if keras.backend.backend() != "jax":
-        return rows
-    octave = 1 << (rows - 1).bit_length()
-    # Padding small rows costs less than a call does. Large ones get at most a quarter more.
-    step = max(octave, 32) if values_per_row <= 1024 else max(octave // 8, 1)
-    return -(-rows // step) * step

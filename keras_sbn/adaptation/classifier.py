@@ -1,0 +1,228 @@
+"""A context's own classifier: linear discriminant analysis, drawn towards the training classes.
+
+In the features that the last `Dense` layer reads, each class of each context is taken to be a
+Gaussian. Its mean lies near that of the class in training, as near as the training contexts' means
+did. So a few rows are enough to move it, and a class without rows stays where it was.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from scipy.linalg import eigh
+from scipy.special import softmax
+
+# Added to the covariance within classes, as a share of its mean diagonal.
+_RIDGE = 0.1
+# The network has learnt the training contexts, so a new one strays this many times as far.
+_NOVELTY = 4
+# The least that contexts are taken to stray, for training data that has too few to tell.
+_LEAST_STRAYING = 0.03
+# Neighbouring rows are alike, so any number of them is worth at most this many independent ones.
+_MOST_INDEPENDENT = 10
+# The error expected of a context's own classifier with many labels, and with none.
+_OWN_ERRORS = (0.03, 0.28)
+# A predicted label is worth this much of a given one, and predicting is repeated so many times.
+_GUESS, _ROUNDS = 0.3, 6
+
+
+class Classes(NamedTuple):
+    """The training classes, in axes where the rows of one context and class have unit covariance.
+
+    Attributes:
+        axes: `(features, features)`: maps features to those axes.
+        centres: `(classes, features)`: each class's mean.
+        straying: By axis, the variance of a new context's class means around the centres.
+        temperature: Dividing by it gives log-likelihoods the scale of the shared layer's logits.
+    """
+
+    axes: np.ndarray
+    centres: np.ndarray
+    straying: np.ndarray
+    temperature: np.ndarray
+
+
+class Head(NamedTuple):
+    """A context's row of `ContextHead`, with a column for each class."""
+
+    trust: float
+    kernel: np.ndarray
+    bias: np.ndarray
+
+    def logits(self, features: np.ndarray, shared: np.ndarray) -> np.ndarray:
+        return (1 - self.trust) * shared + features @ self.kernel + self.bias
+
+
+class Taught(NamedTuple):
+    """What earlier labels have shown: by class, their number and mean features, and their trust."""
+
+    counts: np.ndarray
+    means: np.ndarray
+    trust: float = 0.0
+
+    def with_rows(self, features: np.ndarray, labels: np.ndarray) -> "Taught":
+        weights = labels[:, None] == np.arange(len(self.counts))
+        counts = self.counts + weights.sum(axis=0)
+        sums = self.counts[:, None] * self.means + weights.T @ features
+        return self._replace(counts=counts, means=sums / counts[:, None].clip(min=1))
+
+
+class ClassSums:
+    """Gathers `Classes` from training rows, in sums that add up over processes."""
+
+    def __init__(self, classes: int, features: int) -> None:
+        self.within, self.between = np.zeros((2, features, features))
+        # By class, over its rows and over its groups: their weight, and their weighted sum.
+        self.rows, self.groups = np.zeros((2, classes, 1 + features))
+        # The rows' degrees of freedom, the sampling noise in `between`, and the logits' squares.
+        self.totals, self.logits = np.zeros(3), np.zeros(classes)
+
+    def add(self, features: np.ndarray, logits: np.ndarray, labels: np.ndarray) -> None:
+        """Takes rows of one context. Those of one class among them are a group."""
+        present, group, counts = np.unique(labels, return_inverse=True, return_counts=True)
+        members = group == np.arange(len(present))[:, None]
+        means = members @ features.astype("float64") / counts[:, None]
+        residuals, weights = features - means[group], 1 - 1 / counts
+        self.within += residuals.T @ residuals
+        self.between += (means.T * weights) @ means
+        extended = np.column_stack([np.ones(len(means)), means])
+        self.rows[present] += counts[:, None] * extended
+        self.groups[present] += weights[:, None] * extended
+        logits = logits - logits.mean(axis=1, keepdims=True)
+        self.totals += len(labels) - len(present), (weights / counts).sum(), (logits**2).sum()
+        self.logits += logits.sum(axis=0)
+
+    def classes(self) -> Classes | None:
+        """None if no class has two rows that differ in any context."""
+        (freedom, noise, squares), counts, weights = self.totals, self.rows[:, 0], self.groups[:, 0]
+        if not np.trace(self.within) > 0:
+            return None
+        # A class that training lacks is taken to look like all rows.
+        rows = np.where(counts[:, None] > 0, self.rows, self.rows.sum(axis=0))
+        centres, within = rows[:, 1:] / rows[:, :1], self.within / freedom
+        cross = self.groups[:, 1:].T @ centres
+        between = (self.between - cross - cross.T + (centres.T * weights) @ centres) / weights.sum()
+        ridge = _RIDGE * np.trace(within) / len(within) * np.eye(len(within))
+        spread, axes = eigh(between, within + ridge)
+        # A group's mean strays by chance too, as far as its rows do over the root of their number.
+        chance = noise / weights.sum() * np.mean(np.sum(axes * (within @ axes), axis=0))
+        spread = spread.clip(min=0) * max(1 - chance / max(spread.mean(), 1e-12), 0)
+        straying = _NOVELTY * (spread + max(spread.mean(), _LEAST_STRAYING))
+
+        shares, total = counts / counts.sum(), counts.sum()
+        kernel = axes @ (centres @ axes - (centres @ axes).mean(axis=0)).T
+        of_classes = shares @ (((centres - shares @ centres) @ kernel) ** 2).sum(axis=1)
+        own = of_classes + np.sum(kernel * ((within + between) @ kernel))
+        shared = squares / total - np.sum((self.logits / total) ** 2)
+        temperature = np.sqrt(max(own, 1e-12) / max(shared, 1e-12))
+        found = axes, centres @ axes, straying, temperature
+        return Classes(*(np.array(values, "float32") for values in found))
+
+
+class Learner:
+    """Solves for one context's classifier, once. `shares` are those of the classes in training."""
+
+    def __init__(self, classes: Classes, shares: np.ndarray) -> None:
+        self._axes, self._centres, self._straying, self._temperature = classes
+        self._shares = shares
+
+    def head(
+        self,
+        features: np.ndarray,
+        shared: np.ndarray,
+        labels: np.ndarray,
+        earlier: Taught,
+        *,
+        boldness: float,
+        strictness: float,
+    ) -> tuple[Head, float | None]:
+        """The classifier, and its accuracy on the labelled rows when each is left out in turn.
+
+        Args:
+            features: A row's features, `shared` logits, and label, which is -1 if it has none.
+            earlier: The labelled rows that are not among these.
+            boldness: From 0 to 1, how far predicted labels may be trusted.
+            strictness: From 0 to 1, how likely it is that the rows lack a class.
+        """
+        rows, has_label = features @ self._axes.astype("float64"), labels >= 0
+        given = earlier.with_rows(features, labels)
+        counts, sums = given.counts, given.counts[:, None] * given.means @ self._axes
+        self._widen(counts, sums)
+        errors = 1 - softmax(shared, axis=1)[has_label, labels[has_label]]
+        # Of the two classifiers, each has its say in proportion to the other's errors.
+        error = errors.mean() if has_label.any() else 0.0
+        own_error = np.interp((1 - self._coverage(counts)) ** 2, (0, 1), _OWN_ERRORS)
+        trust = least_trust = max(error / (error + own_error), earlier.trust)
+        kernel, bias = self._line(counts, sums)
+        free, all_counts, all_sums = rows[~has_label], counts, sums
+        for _ in range(_ROUNDS if boldness and len(free) else 0):
+            guesses = softmax(trust * (free @ kernel + bias) + (1 - trust) * shared[~has_label], 1)
+            guesses *= _GUESS * np.sqrt(boldness) * self._apart(free, guesses, strictness)
+            all_counts, all_sums = counts + guesses.sum(axis=0), sums + guesses.T @ free
+            kernel, bias = self._line(all_counts, all_sums)
+            trust = max(boldness * self._coverage(all_counts) ** 2, least_trust)
+        head = Head(float(trust), trust * self._axes @ kernel, trust * bias)
+        if not has_label.any():
+            return head, None
+
+        rows, labels = rows[has_label], labels[has_label]
+        scores, variance = rows @ kernel + bias, self._means(all_counts, all_sums)[1]
+        without = self._means(all_counts[labels] - 1, all_sums[labels] - rows, labels)[0]
+        own = (
+            np.sum((rows - without / 2) * without / variance, axis=1) + self._priors(counts)[labels]
+        )
+        scores[np.arange(len(rows)), labels] = own / self._temperature
+        predicted = (trust * scores + (1 - trust) * shared[has_label]).argmax(axis=1)
+        return head, float(np.mean(predicted == labels))
+
+    def _widen(self, counts: np.ndarray, sums: np.ndarray) -> None:
+        """Lets labels show that a context strays far more than any did in training."""
+        if (at := np.flatnonzero(counts)).size:
+            squares = (sums[at] / counts[at, None] - self._centres[at]) ** 2
+            expected = self._straying + 1 / _independent(counts[at, None])
+            self._straying = self._straying + max(np.mean(squares - 2 * expected), 0)
+
+    def _means(
+        self, counts: np.ndarray, sums: np.ndarray, classes: np.ndarray | slice = slice(None)
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The posterior means of these classes, and the variance of further rows around them."""
+        counts, centres = counts[:, None], self._centres[classes]
+        share = 1 - 1 / (1 + self._straying * _independent(counts))
+        means = centres + share * (sums / counts.clip(min=1e-9) - centres)
+        return means, np.mean(1 + (1 - share) * self._straying, axis=0)
+
+    def _line(self, counts: np.ndarray, sums: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The kernel and bias of Bayes's rule for those means."""
+        means, variance = self._means(counts, sums)
+        bias = self._priors(counts) - np.sum(means**2 / variance, axis=1) / 2
+        return (means / variance).T / self._temperature, bias / self._temperature
+
+    def _priors(self, counts: np.ndarray) -> np.ndarray:
+        """Training's log shares, since one recording's say little about the next one's."""
+        if_unseen = np.where(counts >= 1, -np.log(len(counts)), -20 * self._temperature)
+        return np.log(self._shares, out=if_unseen, where=self._shares > 0)
+
+    def _coverage(self, counts: np.ndarray) -> float:
+        """From 0 to 1: how well the rows cover the classes that are to come."""
+        return float(self._shares @ (counts / (counts + 0.5)))
+
+    def _apart(self, rows: np.ndarray, guesses: np.ndarray, strictness: float) -> np.ndarray:
+        """By class, from 0 to 1: whether its rows lie apart from those of each larger class.
+
+        A class that is absent gathers the fringe of another one, and would drift into it. Such rows
+        lie less than half as far from that class as the two did in training.
+        """
+        counts = guesses.sum(axis=0)
+        means = guesses.T @ rows / counts[:, None].clip(min=1e-9)
+        directions = self._centres / (1 + self._straying / _NOVELTY)
+
+        def gaps(points: np.ndarray) -> np.ndarray:
+            products = points @ directions.T
+            return products.diagonal()[:, None] + products.diagonal() - products - products.T
+
+        ratios = gaps(means) / gaps(self._centres).clip(min=1e-9)
+        nearest = np.where(counts > counts[:, None], ratios, 1).min(axis=1)
+        return np.clip(0.5 + 3 * (nearest - strictness / 2), 0, 1)
+
+
+def _independent(counts: np.ndarray) -> np.ndarray:
+    return counts / (1 + (counts - 1).clip(min=0) / _MOST_INDEPENDENT)
