@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import keras
+import numpy as np
 from keras import layers, ops
 
 from keras_sbn.arguments import check_counts
@@ -23,8 +24,9 @@ def band_power_net(
     thrown away how one person differs from the next, and this one has not. After the logarithm a
     sensor's gain is an offset, which the context's statistics remove.
 
-    The features are each channel's mean, its power, and its power in a few learned bands; the
-    powers of 32 learned mixtures of the channels; and 16 features of the signal's shape.
+    The features are each channel's mean, its power, and its power in learned bands, which start as
+    an even division of the spectrum; the powers of 32 learned mixtures of the channels; and 16
+    features of the signal's shape.
 
     Args:
         input_shape: `(time steps, channels)`, with at least 8 time steps.
@@ -50,7 +52,9 @@ def band_power_net(
     options = {"data_format": "channels_last", "use_bias": False}
     signal = layers.BatchNormalization(momentum=0.9, name="norm_signal")(windows)
     # Few channels get more bands each, and long windows get narrower ones.
-    per_channel, taps = max(3, -(-24 // channels)), 5 if time < 100 else 17
+    per_channel = max(3, -(-48 // channels))
+    taps = min(time // 4, max(16, 4 * per_channel // 3)) | 1
+    per_channel = min(per_channel, 3 * taps // 4)
     bands = layers.DepthwiseConv1D(taps, depth_multiplier=per_channel, name="bands", **options)
     mixtures = layers.Conv1D(32, 3, name="mixtures", **options)
     shape = signal
@@ -63,9 +67,19 @@ def band_power_net(
         _mean(signal),
         ops.log(_mean(shape) + 0.1),
     ]
+    bands.kernel.assign(np.repeat(_filter_bank(taps, per_channel)[:, None], channels, axis=1))
     x = layers.BatchNormalization(momentum=0.9, name="norm_features")(ops.concatenate(features, -1))
     logits = layers.Dense(num_classes, name="logits")(layers.Dropout(0.2)(x))
     return keras.Model(windows, logits, name=name)
+
+
+def _filter_bank(taps: int, bands: int) -> np.ndarray:
+    """`(taps, bands)`: windowed cosines that divide the spectrum evenly, for training to refine."""
+    time = np.arange(taps)[:, None] - taps // 2
+    window = np.cos(np.pi * np.clip(time / min(taps + 1, 4 * bands), -0.5, 0.5)) ** 2
+    filters = window * np.cos(np.pi * time * (np.arange(bands) + 0.5) / bands)
+    # Large weights change slowly for their size, so the bands outlast the first steps.
+    return 4 * filters / np.linalg.norm(filters, axis=0)
 
 
 def _mean(x: Tensor) -> Tensor:
