@@ -28,10 +28,12 @@ from keras_sbn.statistics.labels import log_scores
 
 # Wrong predictions alone give the training mix about this much skew, so less is mostly ignored.
 PREDICTION_SKEW = 0.07
-# Rows of one class count as this many independent ones, and need this many times the margin.
-_ONE_CLASS = 4
-# Between these gains in fit, as natural logarithms, a context goes from near to far.
-_FAR = (0.3, 0.8)
+# From this skew on, rows plainly lack classes.
+FEW_CLASSES = 0.35
+# The margin of an `Aim` for rows of one class, or of unknown targets. The training mix has 1.
+_WIDEST_MARGIN = 4
+# A context goes from near to far as its misfit exceeds so many times the matched one by this much.
+_TIMES_MATCHED, _FAR = 1.5, (0.25, 0.45)
 # Between these squared steadinesses, the statistics go from staying to moving freely.
 _STEADY = (0.5, 0.8)
 # A row with this many times the energy of the median one would decide the statistics alone.
@@ -82,7 +84,7 @@ class Estimator:
             x, labels, seen = take_rows((x, labels, seen), kept)
         if len(reference.shares) == 1:
             noise = reference.scatter * (1 - reference.steadiness + 1 / len(kept))
-            aim = self._aim(reference.shares, 1.0, noise, _ONE_CLASS)
+            aim = self._aim(reference.shares, 1.0, noise, _WIDEST_MARGIN)
             statistics, seen = self._run(x, start, aim)
             return Estimate(statistics, kept, seen)
 
@@ -91,17 +93,20 @@ class Estimator:
         few, reliability, far = take_rows(x, some), reference.steadiness**2, 0.0
         if passes.layers:
             matched = self._run(few, start, Aim(*reference.moments(reference.shares)))
-            gain = self._misfit(statistics, take_rows(seen, some)) - self._misfit(*matched)
+            gain = self._misfit(statistics, take_rows(seen, some))
+            gain -= _TIMES_MATCHED * self._misfit(*matched)
             far = float(np.interp(gain * reliability * (1 - 1 / len(kept)), _FAR, (0, 1)))
         guessed, freedom = np.mean(labels < 0), np.interp(reliability, _STEADY, (0, 1))
         boldness = max(reference.boldness, far)
-        step = max(freedom * (1 - guessed * (1 - boldness)), far)
+        step = freedom * (1 - guessed * (1 - boldness))
 
         def aim(mix: np.ndarray) -> Aim:
-            return self._cautious_aim(mix, step, len(kept), guessed)
+            # Rows of one class show that class's offset, which need not be the context's.
+            own_step = max(step * (1 - reference.skew(mix)), far)
+            return self._cautious_aim(mix, own_step, len(kept), guessed)
 
         mix = self._mix(labels, seen, far)
-        if step and passes.layers:
+        if (step or far) and passes.layers:
             if guessed:
                 mix = self._mix(labels, self._run(few, start, aim(mix))[1], far, some)
             statistics, seen = self._run(x, start, aim(mix))
@@ -109,7 +114,7 @@ class Estimator:
         if reference.classes is None or start.taught is None:
             return found
         # Predictions assume the training mix, so they teach little where rows plainly lack it.
-        surprise = np.clip((found.skew / PREDICTION_SKEW - 1) / _ONE_CLASS, 0, 1)
+        surprise = np.interp(found.skew, (PREDICTION_SKEW, FEW_CLASSES), (0, 1))
         head, accuracy = Learner(reference.classes, reference.shares).head(
             seen.features,
             self._logits(seen),
@@ -145,12 +150,12 @@ class Estimator:
         """Few rows are noisy evidence, and so is a skewed mix in layers that tell classes apart."""
         reference, passes, skew = self._reference, self._passes, self._reference.skew(mix)
         doubt = guessed * PREDICTION_SKEW**2 / (skew**2 + PREDICTION_SKEW**2)
-        shares, alike = reference.shares.astype("float32"), min(skew, 1)
+        shares = reference.shares.astype("float32")
         tables = reference.mean, np.sqrt(reference.variance)
         spread = passes.layer_means(np.stack([shares @ (x - shares @ x) ** 2 for x in tables]))
-        noise = skew * np.repeat(spread, passes.widths, axis=1)
-        noise += reference.scatter * max(1 / rows, alike**2 / _ONE_CLASS)
-        return self._aim(mix + doubt * (shares - mix), step, noise, 1 + (_ONE_CLASS - 1) * alike)
+        noise = skew * np.repeat(spread, passes.widths, axis=1) + reference.scatter / rows
+        margin = np.interp(skew, (0, 1), (1, _WIDEST_MARGIN))
+        return self._aim(mix + doubt * (shares - mix), step, noise, margin)
 
     def _aim(self, mix: np.ndarray, step: float, noise: np.ndarray, margin: float) -> Aim:
         (mean, variance), usual = self._reference.moments(mix), self._reference.usual_variance

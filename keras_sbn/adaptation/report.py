@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 from scipy.special import softmax
 
-from keras_sbn.adaptation.estimator import Estimate
+from keras_sbn.adaptation.estimator import FEW_CLASSES, Estimate
 from keras_sbn.adaptation.knowledge import Knowledge
 from keras_sbn.contexts.names import Name
 
 # The limits for warnings: rows, standard deviations, and a share of the lowest usual confidence.
-FEW_ROWS, _HUGE_SHIFT, _UNSURE = 16, 10, 0.85
+FEW_ROWS, _HUGE_SHIFT, _UNSURE = 16, 10, 0.9
 
 
 @dataclasses.dataclass(frozen=True)
@@ -89,7 +89,7 @@ def _warnings(
         yield f"{left_out} rows lie far outside the rest, and were left out."
     if report.rows < FEW_ROWS:
         yield f"With only {report.rows} rows, the context adapts less than it might."
-    if found.skew > 0.5:
+    if found.skew > FEW_CLASSES:
         yield "The rows seem to hold few of the classes. Record all of them to adapt further."
     if report.shift > _HUGE_SHIFT:
         yield (

@@ -33,7 +33,7 @@ class Reading:
     def normalized(self, x, context):
         return np.hstack(self.forward(x, lambda i, _: self.stored(context)[i])[2])
 
-    def solve(self, x, z, weights, noise=0.0, margin=0.0, least_noise=0.0):
+    def solve(self, x, z, weights, noise=0.0, margin=0.0, least_noise=0.0, step=1.0):
         """Moves the pooled statistics, so that `x` comes out as the weighted training values."""
         a = np.average(z, axis=0, weights=weights)
         b = np.average((z - a) ** 2, axis=0, weights=weights)
@@ -48,55 +48,35 @@ class Reading:
             sizes = shifts**2 / np.maximum(s2, np.minimum(var0, self.usual[i]) + eps)
             excess = (sizes - margin * noise[:, own]).mean(axis=1, keepdims=True)
             alone = sizes - 9 * margin * (noise[:, own] + least_noise)
-            signal = 0.02 + np.maximum(excess, alone).clip(min=0)
-            share = signal / (signal + noise[:, own] + least_noise)
+            signal = 0.03 + np.maximum(excess, alone).clip(min=0)
+            share = step * signal / (signal + noise[:, own] + least_noise)
             return mean0 + share[0] * (mean - mean0), var0 + share[1] * (variance - var0)
 
-        logits, used, _ = self.forward(x, statistics_of)
-        return logits, np.hstack(used)
+        _, used, normalized = self.forward(x, statistics_of)
+        return np.hstack(normalized), np.hstack(used)
 
-    def adapt(self, x, z, y, scatter, contrasts, labels=None):
-        """The statistics and class mix for `x`, from training's normalized values and labels."""
-        shares = np.bincount(y) / len(y)
-        classes = [z[y == c] for c in range(len(shares))]
+    def adapt(self, x, z, y, scatter, labels):
+        """The statistics for labelled rows, from training's normalized values and labels."""
+        shares, mix = np.bincount(y) / len(y), np.bincount(labels, minlength=3) / len(labels)
+        skew = np.sum((mix - shares) ** 2) / (1 - np.sum(shares**2))
+        classes = [z[y == c] for c in range(3)]
         spread = []
         for table in [c.mean(axis=0) for c in classes], [c.std(axis=0) for c in classes]:
             between = np.average((table - shares @ table) ** 2, axis=0, weights=shares)
-            by_layer = np.repeat([between[:6].mean(), between[6:].mean()], [6, 8])
-            spread.append((between + by_layer) / 2)
-        spread = np.stack([spread[0], spread[1] + 0.1 * spread[0]])
+            spread.append(np.repeat([between[:6].mean(), between[6:].mean()], [6, 8]))
 
-        def cautious(mix, skew, diversity):
-            noise = skew * spread + max(1 / len(x), (1 - diversity) ** 2 / 4) * scatter
-            return self.solve(x, z, (mix / shares)[y], noise, 16 - 15 * diversity, 0.05)
+        def misfit(rows):
+            rows, groups = rows[:, 6:], [c[:, 6:] for c in classes]
+            ratios = np.array([(rows - c.mean(0)) ** 2 / (c.var(0) + 0.01) for c in groups]).mean(2)
+            costs = ratios + [[np.log(c.var(0) + 0.01).mean()] for c in groups]
+            return abs(np.log(np.choose(costs.argmin(axis=0), ratios).mean()))
 
-        def skew_of(mix):
-            return np.sum((mix - shares) ** 2) / (1 - np.sum(shares**2))
+        gain = misfit(self.normalized(x, None)) - 1.5 * misfit(self.solve(x, z, None)[0])
+        far = np.clip((gain * (1 - 1 / len(x)) - 0.25) / 0.2, 0, 1)
+        noise = skew * np.array(spread) + scatter / len(x)
+        options = noise, 1 + 3 * min(skew, 1), 0.1, max(1 - skew, far)
+        return self.solve(x, z, (mix / shares)[y], *options)[1]
 
-        if labels is not None:
-            mix = np.bincount(labels, minlength=len(shares)) / len(labels)
-            return cautious(mix, skew_of(mix), np.clip((0.8 - skew_of(mix)) / 0.6, 0, 1))[1], mix
-        logits, matched = self.solve(x, z, None)
-        logs = np.log(softmax(logits))
-        contrast = (logs - logs.mean(axis=1, keepdims=True)).var(axis=0).mean()
-        lack = (contrasts[0] - contrast) / max(contrasts[0] - contrasts[1], contrasts[0] / 5)
-        diversity = np.clip((0.9 - lack) / 0.55, 0, 1)
-        pooled = softmax(self.forward(x, lambda i, _: self.stored(None)[i])[0])
-        ratio = np.sum(logs * np.exp(logs)) / np.sum(pooled * np.log(pooled))
-        mean0, var0 = self.stored(None)[0]
-        unit = np.maximum(np.minimum(var0, self.usual[0]) + self.norms[0].epsilon, matched[1, :6])
-        shift = np.mean((matched[0, :6] - mean0) ** 2 / unit)
-        trust = np.clip(2 * ratio - 1, 0, 1) * np.clip((2 - shift) / 1.5, 0, 1)
-
-        def believed(mix, weight=1):
-            return shares + weight * (mix - shares) / (1 + (0.07 / skew_of(mix)) ** 2)
-
-        mix = pooled.mean(axis=0)
-        skew = max(1.5 - 1.3 * diversity, trust * skew_of(mix))
-        mix = softmax(cautious(believed(mix, trust), skew, diversity)[0]).mean(axis=0)
-        return cautious(believed(mix), skew_of(mix), diversity)[1], mix
-
-
-def softmax(logits):
-    weights = np.exp(logits - logits.max(axis=1, keepdims=True))
-    return weights / weights.sum(axis=1, keepdims=True)
+    def features(self, x, context):
+        z, norm = self.normalized(x, context)[:, 6:], self.norms[1]
+        return np.maximum(z * norm.gamma.numpy() + norm.beta.numpy(), 0)

@@ -44,22 +44,19 @@ def test_the_reference_holds_the_moments_of_each_class():
     groups = [z[np.equal(WHO, name) & np.equal(Y, c)] for name in NAMES for c in range(3)]
     within = np.mean([group.var(axis=0, ddof=1) for group in groups], axis=0)
     assert_allclose(reference.scatter[0], within, atol=1e-4)
-    assert reference.contrasts[1] < reference.contrasts[0]
+    assert (reference.steadiness, reference.boldness) == (1, 1)
 
 
-@pytest.mark.parametrize(("spread", "labelled"), [(0.7, False), (5, False), (5, True)])
+@pytest.mark.parametrize("spread", [0.7, 5])
 @pytest.mark.parametrize("choice", CHOICES)
-def test_adapt_agrees_with_numpy(choice, spread, labelled):
+def test_the_statistics_agree_with_numpy(choice, spread):
     model, rows = trained(), CHOICES[choice]
-    x = subject(10, spread=spread)[0][rows]
-    reading, reference = Reading(model), model._knowledge.reference
-    labels = NEW_Y[rows] if labelled else None
-    expected, mix = reading.adapt(
-        x, training_values(reading), Y, reference.scatter, reference.contrasts, labels
-    )
-    report = model.adapt(x, "new", labels)
+    x, y = subject(10, spread=spread)[0][rows], NEW_Y[rows]
+    reading, scatter = Reading(model), model._knowledge.reference.scatter
+    expected = reading.adapt(x, training_values(reading), Y, scatter, y)
+    report = model.adapt(x, "new", y)
     assert_allclose(np.hstack(reading.stored("new")), expected, rtol=3e-3, atol=3e-3)
-    assert_allclose(report.class_mix, mix, atol=2e-3)
+    assert_allclose(report.class_mix, np.bincount(y, minlength=3) / len(y))
     assert report.rows == len(rows)
 
 

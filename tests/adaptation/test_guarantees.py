@@ -9,7 +9,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from keras_sbn import ContextModel
-from keras_sbn.adaptation import adapting
+from keras_sbn.adaptation import stream
 from keras_sbn.contexts import table
 from tests.adaptation import cases
 from tests.adaptation.cases import NAMES, NEW_X, NEW_Y, WHO, X, Y, predict, snapshot
@@ -140,7 +140,7 @@ def test_rows_with_nan_or_inf_are_left_out(method):
 def test_memory_is_bounded_however_many_rows_come(monkeypatch):
     model = cases.trained()
     assert model.adapt((NEW_X for _ in range(40)), "long").rows == 1024
-    monkeypatch.setattr(adapting, "_WINDOW_BYTES", 2 * NEW_X.nbytes)
+    monkeypatch.setattr(stream, "_WINDOW_BYTES", 2 * NEW_X.nbytes)
     for name in "abc":
         model.update(NEW_X, name)
     assert [model.update(NEW_X[:8], name).rows for name in "ca"] == [104, 8]

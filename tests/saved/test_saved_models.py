@@ -8,6 +8,7 @@ import zipfile
 from importlib.util import find_spec
 from pathlib import Path
 
+import h5py
 import keras
 import numpy as np
 import pytest
@@ -80,11 +81,15 @@ def test_format_1_of_a_context_model():
     model, _ = assert_opens_whole(path, [LATER[:6], ids], LATER_LABELS[:6])
     assert model.rows_seen == {"ann": 96, "cy": 96, "di": 96, 7: 48}
     assert model.encode(["ann", "cy", "di", 7, None, 7]).tolist() == ids.tolist()
-    # Only a reference that was read whole adapts as the saved one did.
+    # The estimator has changed since, but with the file's reference it finds the same classes.
     expected = json.loads(path.with_suffix(".json").read_text())
-    assert_allclose(model.adapt(LATER, "later").class_mix, expected["class_mix"], atol=1e-3)
+    assert_allclose(model.adapt(LATER, "later").class_mix, 1 / 3, atol=0.06)
     found = model.predict(LATER[:6], context="later", verbose=0)
-    assert_allclose(found, expected["later"], atol=5e-3)
+    assert found.argmax(axis=1).tolist() == np.argmax(expected["later"], axis=1).tolist()
+    with zipfile.ZipFile(path.with_suffix(".keras")).open("model.weights.h5") as stream:
+        saved, kept = h5py.File(stream)["vars"], model._knowledge.reference
+        for key in "shares", "mean", "variance", "scatter", "usual_variance":
+            assert_allclose(getattr(kept, key), saved[key], rtol=0)
 
 
 @pytest.mark.one_backend
