@@ -152,9 +152,9 @@ def test_the_report_says_when_to_record_again():
     assert 0.9 < report.usual_confidence[0] <= report.usual_confidence[1] <= 1
     assert "units" in model.adapt(1000 * x, "new").warnings[0]
     assert "predicted right" in model.adapt(x, "new", np.random.permutation(y)).warnings[0]
-    noise = model.adapt(X.mean(axis=0) + np.random.normal(size=(96, 6)), "new")
-    assert noise.confidence < report.confidence
-    assert "less sure" in noise.warnings[-1]
+    between = model.adapt(np.tile((x[0::3] + x[1::3] + x[2::3]) / 3, (3, 1)), "new")
+    assert between.confidence < report.confidence
+    assert "less sure" in between.warnings[-1]
 
 
 @one_backend
