@@ -34,12 +34,12 @@ METHODS = ["bn", "bn-per-image"] + [
 
 
 def channel_statistics(images: Any) -> Any:
-    return ops.concatenate([ops.mean(images, (1, 2)), ops.log1p(ops.std(images, (1, 2)))], -1)
+    return ops.concatenate([ops.mean(images, (1, 2)), ops.log(1 + ops.std(images, (1, 2)))], -1)
 
 
 def with_edges(images: Any) -> Any:
     edges = ops.mean(ops.abs(images[:, 1:] - images[:, :-1]), (1, 2))
-    return ops.concatenate([channel_statistics(images), ops.log1p(edges)], -1)
+    return ops.concatenate([channel_statistics(images), ops.log(1 + edges)], -1)
 
 
 def cnn(shape: tuple[int, ...], per_image: bool) -> keras.Model:

@@ -121,7 +121,8 @@ class DomainBatches(keras.utils.PyDataset):
         step = self._epoch[0] * self._steps + index
         taken = [order.at(step) for order in self._domains.values()]
         images, labels = (values[np.concatenate(taken)] for values in self._source)
-        marks = {"context": np.repeat(np.int32(list(self._domains)), [len(rows) for rows in taken])}
+        ids = np.repeat(list(self._domains), [len(rows) for rows in taken]).astype("int32")
+        marks: dict[str, np.ndarray] = {"context": ids}
         if self._labelled_target is not None:
             x, y, order = self._labelled_target
             rows = order.at(step)

@@ -18,7 +18,9 @@ def unzip(data: Any, contexts: Sequence[int], num_classes: int) -> Any:
     def join(*parts: Any) -> tuple[dict[str, Any], Any]:
         *sources, target = parts
         unlabelled = target[0] if isinstance(target, tuple) else target
-        shapes = [getattr(x, "shape", None) for x in (*(x for x, _ in sources), unlabelled)]
+        shapes: list[Any] = [
+            getattr(x, "shape", None) for x in (*(x for x, _ in sources), unlabelled)
+        ]
         if not all(s is not None and shapes[0][1:].is_compatible_with(s[1:]) for s in shapes):
             raise ValueError(
                 "Zip batches `(x, y)` of each source with batches `x` of the target, with rows of "

@@ -5,11 +5,20 @@ from numbers import Real
 
 from keras_sbn.arguments import check_count, check_integer, is_integer
 from keras_sbn.datasets.dataset import check_names
-from keras_sbn.datasets.folder_layout import parse_layout
+from keras_sbn.datasets.folder_layout import Layout, parse_layout
 
 
 class Options:
     """See `load` for the meanings."""
+
+    size: tuple[int, int] | None
+    channels: int | None
+    classes: tuple[str, ...] | None
+    limits: dict[str, int | None]
+    test_fraction: float
+    layout: Layout | None
+    data_format: str | None
+    bit_depth: int | None
 
     def __init__(
         self,

@@ -67,7 +67,7 @@ def read_image(
         # A large JPEG decodes much faster at a fraction of its size.
         image.draft(None, (2 * max(size), 2 * max(size)))
         ImageOps.exif_transpose(image, in_place=True)
-        highest = 256 * int(np.max(image.convert("RGB"))) if is_cut else 0
+        highest = 256 * int(np.asarray(image.convert("RGB")).max()) if is_cut else 0
         if _is_deep(image):
             pixels = np.asarray(image)
             highest = 0 if image.mode == "F" else int(pixels.max())

@@ -4,6 +4,8 @@ from sklearn.datasets import load_digits
 
 from keras_sbn.datasets import load_simulated_digits
 
+pytestmark = pytest.mark.one_backend
+
 
 def test_each_digit_is_in_one_split_under_every_condition():
     dataset, digits = load_simulated_digits(), load_digits()
