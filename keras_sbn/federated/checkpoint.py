@@ -144,6 +144,7 @@ def load_weights(
     *,
     client: str | None = None,
     new_site: Any = None,
+    check_rows: bool = True,
 ) -> None:
     """Gives `model` the weights in a run's checkpoint.
 
@@ -155,6 +156,7 @@ def load_weights(
         checkpoint: The file.
         client: Whose local weights to use.
         new_site: The inputs of a site that did not train, as in `Simulation.model_for_new_site`.
+        check_rows: As there.
 
     Example:
         ```python
@@ -178,7 +180,14 @@ def load_weights(
     if new_site is not None:
         if client is not None:
             raise ValueError(f"Give `client` or `new_site`, not both. Received: {client=}")
-        start_site(model, strategy, saved.weights_of(None, weights), bool(saved.local), new_site)
+        start_site(
+            model,
+            strategy,
+            saved.weights_of(None, weights),
+            bool(saved.local),
+            new_site,
+            check_rows,
+        )
         return
     is_personal = len(shared_keys(strategy, weights)) < len(weights.variables)
     known = list(saved.local) if is_personal else [None, *saved.settings["clients"]]

@@ -14,7 +14,7 @@ _MEASURABLE = (keras.layers.BatchNormalization, SupervisedBatchNormalization)
 
 
 def start_site(
-    model: keras.Model, strategy: Strategy, start: Arrays, has_local: bool, x: Any
+    model: keras.Model, strategy: Strategy, start: Arrays, has_local: bool, x: Any, check_rows: bool
 ) -> None:
     """Gives `model` the weights `start`, and measures on `x` the statistics that are not shared.
 
@@ -37,7 +37,7 @@ def start_site(
     try:
         weights.write(start)
         if measured:
-            Recalibration(model, measured, Source("x", x)).run(verbose=0)
+            Recalibration(model, measured, Source("x", x)).run(0, check_rows)
     except BaseException:
         weights.write(before)
         raise

@@ -108,7 +108,7 @@ class Simulation(Federation):
         Weights(copy).write(self._state.weights_of(client, self._weights))
         return copy
 
-    def model_for_new_site(self, x: Any) -> keras.Model:
+    def model_for_new_site(self, x: Any, *, check_rows: bool = True) -> keras.Model:
         """A compiled copy of the model for a site that did not train.
 
         Under "fedbn" and "silobn" the norms start as the mean of the clients' own, and their
@@ -118,9 +118,10 @@ class Simulation(Federation):
         Args:
             x: The site's inputs, in any form that `recalibrate` takes. They should cover the
                 classes in about the proportions that the clients had.
+            check_rows: As in `recalibrate`, whether to refuse too few rows or a skewed class mix.
         """
         copy, start = self._copy(), self._state.weights_of(None, self._weights)
-        start_site(copy, self._strategy, start, bool(self._state.local), x)
+        start_site(copy, self._strategy, start, bool(self._state.local), x, check_rows)
         return copy
 
     def evaluate(self) -> dict[str, dict[str, float]]:

@@ -1,10 +1,11 @@
 """A site that did not train, under the strategies whose norms stay on the clients."""
 
+import keras
 import numpy as np
 import pytest
 from keras import layers
 
-from keras_sbn.federated import Simulation, load_weights
+from keras_sbn.federated import Client, Simulation, load_weights
 from keras_sbn.federated import checkpoint as checkpoints
 from tests.federated.cases import assert_weights, by_context, clients, compiled, data, with_sbn
 
@@ -63,3 +64,20 @@ def test_what_cannot_be_done_is_said_and_changes_nothing(tmp_path):
         load_weights(model, path, new_site=X)
     with pytest.raises(ValueError, match=r"run\.npz lacks the local weights of"):
         Simulation(model, clients("a", "b"), "fedbn", rounds=2, fraction=0.5, checkpoint=path)
+
+
+@pytest.mark.one_backend
+def test_rows_of_one_class_are_refused():
+    y = np.arange(256) % 4
+    x = (np.random.default_rng(0).normal(size=(256, 4)) + 4 * np.eye(4)[y]).astype("float32")
+    stack = [keras.Input((4,)), layers.BatchNormalization(momentum=0.5), layers.Dense(4, "softmax")]
+    model = keras.Sequential(stack)
+    model.compile(keras.optimizers.SGD(0.5), "sparse_categorical_crossentropy")
+    sites = {"a": Client(x[:128], y[:128]), "b": Client(x[128:], y[128:])}
+    run = Simulation(model, sites, "fedbn", rounds=3, batch_size=64)
+    run.run()
+    with pytest.raises(ValueError, match="skewed class mix"):
+        run.model_for_new_site(x[y == 0])
+    assert np.mean(run.model_for_new_site(x).predict_on_batch(x).argmax(1) == y) > 0.85
+    mean = run.model_for_new_site(x[y == 0], check_rows=False).get_weights()[2]
+    np.testing.assert_allclose(mean, x[y == 0].mean(0), atol=1e-5)
