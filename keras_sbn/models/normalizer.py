@@ -97,7 +97,7 @@ class Normalizer:
         """A channels-last `Conv2D`, or under "ws" a `WSConv2D` with `gamma=ws_gamma`."""
         options = {"data_format": "channels_last", **options}
         if self.normalization == "ws":
-            options = {"gamma": ws_gamma, **options, **self.layer_args}
+            options = {"gamma": ws_gamma, "gain_initializer": "ones", **options, **self.layer_args}
             return WSConv2D(filters, kernel_size, **options)
         return keras.layers.Conv2D(filters, kernel_size, **options)
 

@@ -43,10 +43,6 @@ def vit(
     It has learned positions, pre-norm blocks, GELU activations and no class token. The norms'
     epsilon is 1e-6. The result and the other arguments are as in `cifar_cnn`.
 
-    With K contexts, SBN's factor `1 / sqrt(prior)` makes every norm's first outputs `sqrt(K)` times
-    too large, and training can stall. To cancel it at the start, pass
-    `normalization_args={"gamma_initializer": keras.initializers.Constant(K**-0.5)}`.
-
     Args:
         input_shape: `(height, width, channels)`, before `preprocessing`.
         num_classes: The number of logits.
@@ -129,6 +125,8 @@ def _embed(x: Tensor, norm: Normalizer, patch_size: int, width: int) -> Tensor:
 
 def _mlp(x: Tensor, widths: Sequence[int], dropout: float, prefix: str) -> Tensor:
     for number, units in enumerate(widths, start=1):
-        x = keras.layers.Dense(units, activation="gelu", name=f"{prefix}_dense_{number}")(x)
+        x = keras.layers.Dense(units, name=f"{prefix}_dense_{number}")(x)
+        # GELU. TensorFlow's own takes `erfc`, which makes an ONNX file that does not load.
+        x = x * (0.5 + 0.5 * keras.ops.erf(x * 0.5**0.5))
         x = keras.layers.Dropout(dropout, name=f"{prefix}_dropout_{number}")(x)
     return x
