@@ -10,7 +10,8 @@ from importlib import metadata, util
 from pathlib import Path
 
 BACKENDS = {"jax": "jax", "tf-graph": "tensorflow", "tf-xla": "tensorflow", "torch": "torch"}
-PARTS = ["epochs", "rows", "contexts", "unknown", "counts"]
+QUICK = ["epochs", "rows", "contexts"]
+PARTS = [*QUICK, "unknown", "counts"]
 PARTS += ["layers", "scaling", "steps", "views", "memory"]
 
 
@@ -49,6 +50,7 @@ def main() -> None:
     parser.add_argument("--modes", nargs="+", choices=installed, default=installed)
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--seconds", type=float, default=4, help="to time each main comparison for")
+    parser.add_argument("--quick", action="store_true", help=f"only {QUICK}: a minute per mode")
     parser.add_argument("--cpu-time", action="store_true", help="for a machine that is busy")
     args = parser.parse_args()
     if not installed:
@@ -57,7 +59,7 @@ def main() -> None:
     table: dict[str, dict[str, float]] = {}
     devices: set[str] = set()
     options = [str(args.seconds), "process_time" if args.cpu_time else "perf_counter"]
-    for part in args.parts:
+    for part in QUICK if args.quick else args.parts:
         for mode in args.modes:
             for title, value in measure(mode, part, options, devices).items():
                 table.setdefault(title, {})[mode] = value

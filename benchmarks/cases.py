@@ -4,8 +4,10 @@ import json
 import sys
 import time
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
+import keras
 import numpy as np
 from keras import layers, ops
 
@@ -14,7 +16,7 @@ from benchmarks.device import device_in_use
 from benchmarks.memory import peak_bytes
 from benchmarks.steps import Step, layer_step
 from benchmarks.timing import medians, ratio
-from keras_sbn import StrongAugmentation, SupervisedBatchNormalization, WSConv2D
+from keras_sbn import StrongAugmentation, SupervisedBatchNormalization, WSConv2D, convert
 
 CONTEXTS = 20
 IMAGES, TOKENS, ROWS = (128, 32, 32, 64), (256, 144, 64), (256, 512)
@@ -72,6 +74,19 @@ def layer_times(mode: str, seconds: float) -> Iterator[Row]:
 def row_times(mode: str, seconds: float) -> Iterator[Row]:
     for training in (True, False):
         yield from against_bn(ROWS, -1, training, False, mode, seconds / 2)
+
+
+def many_contexts(mode: str, seconds: float) -> Iterator[Row]:
+    yield from networks.many_contexts(mode, seconds)
+    x, labels = np.random.default_rng(0).random((128, 16), "float32"), ids(128, 5)
+    stack = [keras.Input((16,)), layers.Dense(256), layers.BatchNormalization(), layers.Dense(5)]
+    steps = []
+    for size in (10_000, 100):
+        model = convert(keras.Sequential(stack), size)
+        loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+        model.compile("sgd", loss, jit_compile=mode in ("jax", "tf-xla"))
+        steps.append(partial(model.train_on_batch, [x, ids(128, 4)], labels))
+    yield "A training step: K=10,000 over K=100", ratio(steps[0], steps[1], seconds / 4)
 
 
 def torch_counts(mode: str, seconds: float) -> Iterator[Row]:
@@ -134,7 +149,7 @@ def memory(mode: str, method: str) -> Iterator[Row]:
 PARTS = {
     "epochs": networks.epochs,
     "rows": row_times,
-    "contexts": networks.many_contexts,
+    "contexts": many_contexts,
     "unknown": networks.unknown_row,
     "counts": torch_counts,
     "layers": layer_times,

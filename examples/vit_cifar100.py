@@ -31,7 +31,6 @@ class Preset:
     patience: int = 10
     batch_size: int = 256
     cosine_decay: bool = False
-    small_gamma: bool = False
     max_train: int | None = None
     max_test: int | None = None
 
@@ -39,14 +38,14 @@ class Preset:
 PRESETS = {
     "paper": Preset(),
     "cpu": Preset(
-        image_size=32, epochs=16, batch_size=250, cosine_decay=True, small_gamma=True,
+        image_size=32, epochs=16, batch_size=250, cosine_decay=True,
         max_train=10000, max_test=2000,
         network=dict(
             patch_size=8, depth=3, key_dim=16, head_units=(512, 256), head_dropout=0.2, momentum=0.9
         ),
     ),
     "smoke": Preset(
-        image_size=8, epochs=2, batch_size=100, cosine_decay=True, small_gamma=True,
+        image_size=8, epochs=2, batch_size=100, cosine_decay=True,
         max_train=222, max_test=100,
         network=dict(patch_size=4, width=8, depth=1, key_dim=2, head_units=(), momentum=0.5),
     ),
@@ -71,15 +70,12 @@ def train(run: Run, data: datasets.Dataset, preset: Preset) -> None:
         ]
     )
     is_sbn = run.method == "sbn"
-    sbn_args: dict[str, Any] = {"priors": counts.sum(1).clip(min=1)}
-    if preset.small_gamma:  # 1 / sqrt(prior) starts every norm's output so large that runs stall
-        sbn_args["gamma_initializer"] = keras.initializers.Constant(len(counts) ** -0.5)
     model = models.vit(
         data.x_train.shape[1:],
         len(data.class_names),
         normalization=run.method,
         num_contexts=int(run.setting) if run.setting else None,
-        normalization_args=sbn_args if is_sbn else None,
+        normalization_args={"priors": counts.sum(1).clip(min=1)} if is_sbn else None,
         preprocessing=preprocessing,
         **preset.network,
     )

@@ -89,12 +89,17 @@ class Reference:
             weights = np.concatenate([np.full(keep[n].sum(), shares[n, k]) for n in members])
             batch_mean = np.average(values, 0, weights)
             target = np.average((values - batch_mean) ** 2, 0, weights)
-            if weights.sum() >= self.min_samples:
-                mean[k], variance[k] = batch_mean, target
-            else:
-                target = target + (1 + self.momentum) / 2 * (batch_mean - self.mean[k]) ** 2
-            total = shares[members, k].sum()
+            total, count = shares[members, k].sum(), weights.sum()
             rate = (1 - self.momentum) * min(1, total)
+            if self.momentum < 1:  # The paper has no faster start; this is docs/layer.md's.
+                remembered = max(self.seen[k] / 3, 8) if self.seen[k] else 0
+                rate = max(rate, total / (total + remembered))
+            if count >= self.min_samples:
+                mean[k], variance[k] = batch_mean, target
+            if not self.seen[k]:
+                target = target + self.variance[k] * min(self.momentum, 0.5**count)
+            elif count < self.min_samples:
+                target = target + (1 - rate / 2) * (batch_mean - self.mean[k]) ** 2
             after[0][k] += rate * (batch_mean - self.mean[k])
             after[1][k] += rate * (target - self.variance[k])
             after[2][k] += total

@@ -116,7 +116,7 @@ def test_every_op_of_a_training_step_has_a_gpu_kernel():
     graph = step.graph.as_graph_def()
     nodes = [*graph.node, *(node for inner in graph.library.function for node in inner.node_def)]
     used = {node.op for node in nodes} - {"Placeholder"}
-    assert "UnsortedSegmentSum" in used
+    assert "ScatterNd" in used
 
     def lacking(*devices):
         registered = {op: kernels.get_registered_kernels_for_op(op).kernel for op in used}

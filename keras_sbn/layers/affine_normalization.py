@@ -5,6 +5,7 @@ from numbers import Real
 from typing import Any
 
 import keras
+import numpy as np
 from keras import constraints, initializers, regularizers
 
 from keras_sbn.arguments import is_integer
@@ -23,7 +24,7 @@ class AffineNormalization(keras.layers.Layer):
         center: bool = True,
         scale: bool = True,
         beta_initializer: Any = "zeros",
-        gamma_initializer: Any = "ones",
+        gamma_initializer: Any = None,
         beta_regularizer: Any = None,
         gamma_regularizer: Any = None,
         beta_constraint: Any = None,
@@ -59,13 +60,18 @@ class AffineNormalization(keras.layers.Layer):
         self.gamma: Any = None
         self.beta: Any = None
 
-    def _add_affine(self, shape: tuple[Any, ...]) -> None:
-        for name, wanted in (("gamma", self.scale), ("beta", self.center)):
+    def _add_affine(self, shape: tuple[Any, ...], first_gamma: np.ndarray | float) -> None:
+        """`first_gamma` stands in for a `gamma_initializer` of None."""
+        gamma = self.gamma_initializer or initializers.Constant(first_gamma)
+        for name, wanted, initializer in (
+            ("gamma", self.scale, gamma),
+            ("beta", self.center, self.beta_initializer),
+        ):
             if wanted:
                 weight = self.add_weight(
                     name=name,
                     shape=shape,
-                    initializer=getattr(self, f"{name}_initializer"),
+                    initializer=initializer,
                     regularizer=getattr(self, f"{name}_regularizer"),
                     constraint=getattr(self, f"{name}_constraint"),
                     autocast=False,

@@ -35,7 +35,8 @@ class MixtureNormalization(MultimodalNormalization):
     the components, which is 1; here they divide by the sum over the points.
 
     The weights are `gamma`, `beta`, `moving_mean`, `moving_variance` and `moving_priors`. They stay
-    float32 under mixed precision.
+    float32 under mixed precision. By default `gamma` starts at `1 / sqrt(K)`, which undoes the
+    factor `1 / sqrt(prior)` on average.
 
     Args:
         num_components: The number of Gaussians, K. With 1 the layer is `BatchNormalization`.
@@ -72,6 +73,7 @@ class MixtureNormalization(MultimodalNormalization):
         super().__init__(**kwargs)
         self.num_components = check_count("num_components", num_components)
         self.em_steps = check_count("em_steps", em_steps)
+        self._first_gamma = self.num_components**-0.5
 
     def _build_components(self, channels: int) -> None:
         size = self.num_components

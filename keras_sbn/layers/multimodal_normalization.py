@@ -14,6 +14,8 @@ from keras_sbn.ops import Tensor, backend
 class MultimodalNormalization(AffineNormalization):
     """Private base class: masks, the channel axis and the affine."""
 
+    _first_gamma = 1.0
+
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         if self.epsilon == 0:  # A component may have no spread.
@@ -30,7 +32,7 @@ class MultimodalNormalization(AffineNormalization):
     def build(self, input_shape: tuple[Any, ...]) -> None:
         channels = self.compute_output_shape(input_shape)[self.axis]
         self.input_spec = keras.InputSpec(ndim=len(input_shape), axes={self.axis: channels})
-        self._add_affine((channels,))
+        self._add_affine((channels,), self._first_gamma)
         self._build_components(channels)
 
     def call(self, inputs: Tensor, training: bool | None = None, mask: Any = None) -> Tensor:

@@ -5,7 +5,9 @@
 
 import contextlib
 import functools
+import inspect
 from collections.abc import Callable, Iterator, Sequence
+from types import FrameType
 from typing import Any
 
 import keras
@@ -17,6 +19,82 @@ def is_inferring_shapes() -> bool:
     # This is on the layer's own path, so it must outlive the attribute.
     with keras.SymbolicScope() as scope:
         return getattr(scope, "original_scope", None) is not None
+
+
+def can_assign_in_place() -> bool:
+    """False where a `keras.StatelessScope` or torch's compiler must see what is assigned."""
+    if keras.backend.backend() == "torch":
+        import torch
+
+        if torch.compiler.is_compiling():
+            return False
+    with keras.StatelessScope(initialize_variables=False) as scope:
+        return getattr(scope, "original_scope", True) is None
+
+
+def needs_no_preparation(layer: keras.Layer, inputs: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    """On eager torch, whether `Layer.__call__` has nothing to convert, build, mask or record.
+
+    It walks a list of inputs nine times in Python, which takes longer than a small layer's maths.
+    """
+    if keras.backend.backend() != "torch" or not layer.built or layer.activity_regularizer:
+        return False
+    import torch
+
+    return (
+        not torch.compiler.is_compiling()
+        and kwargs.keys() <= {"training"}
+        and getattr(layer, "_call_context_args", None) == {"training"}
+        and getattr(layer, "_call_has_training_arg", False)
+        and all(type(x) is torch.Tensor for x in inputs)
+        and all(getattr(x, "_keras_mask", None) is None for x in inputs)
+    )
+
+
+def call_unprepared(layer: keras.Layer, inputs: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """What is left of `Layer.__call__` if `needs_no_preparation`: handing on `training`."""
+    context = layer._get_call_context()
+    try:
+        context.training = kwargs.get("training", getattr(context, "training", None))
+        return super(keras.Layer, layer).__call__(inputs, training=context.training)
+    finally:
+        layer._maybe_reset_call_context()
+
+
+def _callers() -> Iterator[FrameType]:
+    frame = inspect.currentframe()
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def is_inside_training_call(layer: keras.Layer) -> bool:
+    """While `layer` is traced with `training=False`, whether a layer further out is training.
+
+    Keras hands down only the innermost flag, so the others are read from the stack. torch's
+    compiler has no stack, but takes gradients in no other step of a model that Keras compiled.
+    """
+    if keras.backend.backend() == "torch":
+        import torch
+
+        outermost = layer._get_call_context().entry_layer
+        return torch.is_grad_enabled() and getattr(outermost, "jit_compile", False) is True
+    entries = ("__call__", "stateless_call")
+    calls = (frame.f_locals for frame in _callers() if frame.f_code.co_name in entries)
+    return any(
+        isinstance(names.get("self"), keras.Layer) and names.get("kwargs", {}).get("training")
+        for names in calls
+    )
+
+
+def is_exporting() -> bool:
+    """Whether the model is being traced for a file that another runtime reads."""
+    if keras.backend.backend() == "torch":
+        import torch
+
+        return torch.compiler.is_exporting() or torch.jit.is_tracing()
+    exporters = ("keras.src.export.", "tensorflow.lite.", "tensorflow.python.saved_model.")
+    return any(frame.f_globals.get("__name__", "").startswith(exporters) for frame in _callers())
 
 
 @contextlib.contextmanager

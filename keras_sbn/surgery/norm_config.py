@@ -13,5 +13,7 @@ def shared_config(layer: Layer, kind: type[Layer]) -> dict[str, Any]:
     names = set(inspect.signature(kind.__init__).parameters)
     names &= set(inspect.signature(SupervisedBatchNormalization.__init__).parameters)
     names |= {"name", "trainable", "activity_regularizer"}
-    config = {key: value for key, value in layer.get_config().items() if key in names}
+    # None stands for each kind's own default.
+    given = {key: value for key, value in layer.get_config().items() if value is not None}
+    config = {key: value for key, value in given.items() if key in names}
     return config | {"dtype": layer.dtype_policy}

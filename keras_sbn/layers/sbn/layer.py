@@ -18,6 +18,7 @@ from keras_sbn.layers.sbn.context import Context, read_context
 from keras_sbn.layers.sbn.equation import Parameters, State
 from keras_sbn.layers.sbn.normalization import normalize_by_batch, normalize_by_state
 from keras_sbn.ops import Tensor, backend
+from keras_sbn.ops.backends import portable
 from keras_sbn.runtime import interception, internals
 
 
@@ -36,14 +37,15 @@ class SupervisedBatchNormalization(AffineNormalization):
     - `None`: every row is unknown;
     - memberships of shape `(N, num_contexts)`, each row summing to 1.
 
-    Any other value raises. Where compiled code cannot raise, the row comes out NaN at inference,
-    and in training the loss does.
+    Any other value raises. Where compiled code cannot raise, the row's output is not finite at
+    inference, and in training the loss is NaN.
 
     Args:
         num_contexts: The number of contexts, K.
         axis: The channel axis.
         momentum: Momentum of the moving statistics. A context's statistics change only in batches
-            that contain it.
+            that contain it. Its first batch sets them, and they follow the next ones faster than
+            the momentum would.
         epsilon: Added to the variance.
         center: Whether to add `beta`.
         scale: Whether to multiply by `gamma`.
@@ -55,8 +57,10 @@ class SupervisedBatchNormalization(AffineNormalization):
             contexts differ in their class frequencies.
         min_samples: A context with fewer values per channel than this in a batch is normalized
             with its moving statistics, and still updates them.
-        **kwargs: Initializers, regularizers and constraints are those of `BatchNormalization`;
-            the rest go to `keras.layers.Layer`.
+        gamma_initializer: None undoes `1 / sqrt(prior_k)`, so that the first outputs have a
+            variance of 1, as `BatchNormalization`'s do. Any other initializer is used as it is.
+        **kwargs: The other initializers, the regularizers and the constraints are those of
+            `BatchNormalization`; the rest go to `keras.layers.Layer`.
 
     Call arguments:
         inputs: `[x, context]`, where `x` has rank 2 or more.
@@ -95,7 +99,7 @@ class SupervisedBatchNormalization(AffineNormalization):
         min_samples: int = 2,
         *,
         beta_initializer: Any = "zeros",
-        gamma_initializer: Any = "ones",
+        gamma_initializer: Any = None,
         moving_mean_initializer: Any = "zeros",
         moving_variance_initializer: Any = "ones",
         beta_regularizer: Any = None,
@@ -133,7 +137,10 @@ class SupervisedBatchNormalization(AffineNormalization):
         size = self.num_contexts
         table = (size, x_shape[self.axis])
         priors = np.full(size, 1 / size) if self.given_priors is None else self.given_priors
-        self._add_affine(table if self.per_context_affine else table[1:])
+        # Gamma undoes `1 / sqrt(prior)`. A shared one does so on average, whatever the priors are.
+        shares = priors[:, None] if self.per_context_affine else 1 / size
+        first_gamma = np.sqrt(shares) if self.prior_scaling else 1.0
+        self._add_affine(table if self.per_context_affine else table[1:], first_gamma)
         self.moving_mean = self._add_state("moving_mean", table, self.moving_mean_initializer)
         self.moving_variance = self._add_state(
             "moving_variance", table, self.moving_variance_initializer
@@ -143,6 +150,8 @@ class SupervisedBatchNormalization(AffineNormalization):
 
     def __call__(self, inputs: Any, *args: Any, **kwargs: Any) -> Tensor:
         inputs = context_checks.check_pair(self.name, inputs, self.num_contexts)
+        if not args and internals.needs_no_preparation(self, inputs, kwargs):
+            return internals.call_unprepared(self, inputs, kwargs)
         return super().__call__(inputs, *args, **kwargs)
 
     def call(self, inputs: Any, training: bool | None = None, mask: Any = None) -> Tensor:
@@ -160,14 +169,18 @@ class SupervisedBatchNormalization(AffineNormalization):
             y = recomputation.repeatable(self, x, lambda: self._train(x, context, mask))
         else:
             parameters, state = self._tables()
+            # A backbone is often called with `training=False` inside a training step.
+            if training is False and not backend.is_concrete(x):
+                training = internals.is_inside_training_call(self)
             context = self._checked_context(given, x, bool(training), state.samples_seen)
             y = normalize_by_state(x, context, mask, parameters, state, poison=not training)
         return backend.cast(y, self.compute_dtype)
 
     def _train(self, x: Tensor, context: Context, mask: Tensor | None) -> Tensor:
-        y, state = normalize_by_batch(x, context, mask, *self._tables())
+        y, state, ids = normalize_by_batch(x, context, mask, *self._tables())
+        assign = backend.assign_rows if internals.can_assign_in_place() else portable.assign_rows
         for weight, value in zip(self._state_weights(), state, strict=True):
-            weight.assign(backend.cast(value, weight.dtype))
+            assign(weight, ids, backend.cast(value, weight.dtype))
         return y
 
     def _tables(self) -> tuple[Parameters, State]:

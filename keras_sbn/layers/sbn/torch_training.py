@@ -1,31 +1,31 @@
 """The usual training call in eager torch, with its gradient written out.
 
-Eager torch pays for every kernel, and this takes half as many as autograd does on the portable
-steps of `normalization`. It computes the same, and is tested against them.
+Eager torch pays for every kernel, and this takes a third as many as autograd does on the portable
+steps of `normalization`. What depends only on the ids is worked out on the host. It computes the
+same as those steps, and is tested against them.
 """
 
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
-from keras_sbn.layers.sbn.equation import Parameters, State, moved
+from keras_sbn.layers.sbn.equation import Parameters, Rates, State, moved, rates_of
 from keras_sbn.ops import Tensor
 from keras_sbn.ops.axes import position_axes
-from keras_sbn.ops.backends.torch import is_alone, is_plain, spread
-from keras_sbn.ops.moments import Moments
+from keras_sbn.ops.backends.torch import is_alone, is_plain, peek, spread
 
 Stepwise = Callable[[Tensor, Parameters, State], tuple[Tensor, State]]
 
 
 class _Batch(NamedTuple):
-    """Each context's statistics in this batch; the moving ones where it has not `enough` values."""
+    """Each context's statistics in this batch; the moving ones where it has too few values."""
 
     mean: Tensor
     variance: Tensor
-    enough: Tensor  # (K, 1) bool
-    divisor: Tensor  # (K, 1), the number of rows or 1
+    share: Tensor  # (K, 1), each value's in these statistics: 1 / count, or 0 if they are moving
     source: Tensor  # x; at rank 2, its distance from a pivot
     origin: Tensor  # `mean`, measured as `source` is
 
@@ -39,9 +39,12 @@ def can_train(x: Tensor, parameters: Parameters) -> bool:
 def train(
     x: Tensor, ids: Tensor, parameters: Parameters, state: State, stepwise: Stepwise
 ) -> tuple[Tensor, State]:
-    """What `stepwise` gives, which runs only for derivatives that are not written out here."""
+    """What `stepwise` gives, which runs only for non-finite rows and for rare derivatives."""
     with torch.no_grad():
-        batch, after, spare = _measure(x, ids, parameters, state)
+        measured = _measure(x, ids, parameters, state)
+    if measured is None:
+        return stepwise(x, parameters, state)
+    batch, after, spare = measured
 
     def again(x: Tensor, gamma: Tensor, beta: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
         affine = parameters._replace(gamma=gamma, beta=beta)
@@ -53,41 +56,47 @@ def train(
 
 def _measure(
     x: Tensor, ids: Tensor, parameters: Parameters, state: State
-) -> tuple[_Batch, State, Tensor]:
-    """The batch's statistics, the state after it, and a spare tensor like x."""
+) -> tuple[_Batch, State, Tensor] | None:
+    """The batch's statistics, the state after it, and a spare tensor like x; None unless finite."""
     positions, (size, channels) = position_axes(x, parameters.axis), state.mean.shape
     if positions:
         means = x.mean(positions)  # torch sums in a cascade, so this needs no correction.
         spare = x - spread(means, positions)
         variances = spare.square_().mean(positions)
-        kept = torch.addcmul(variances, means, means).sum(1) < torch.inf
+        magnitude = torch.addcmul(variances, means, means).sum()
     else:
-        means, kept = x, torch.linalg.vector_norm(x, dim=1) < torch.inf
+        means, magnitude = x, torch.linalg.vector_norm(x)
+    host: Any = peek([ids, state.samples_seen, magnitude.view(1)])
+    if not math.isfinite(host[-1]):
+        return None
 
-    # Rows that hold NaN or inf are added to a last row, which is not read.
-    segments = torch.where(kept, ids, size)[:, None]
-    index, sums = segments.expand_as(means), x.new_zeros(3, size + 1, channels)
-    rows = x.new_zeros(size + 1, 1).scatter_add_(0, segments, kept[:, None].to(x.dtype))[:size]
-    divisor = rows.clamp(min=1)
-    pivot = sums[0].scatter_add_(0, index, means)[:size].div_(divisor)
+    own, seen = host[: len(ids)].astype("int64"), host[len(ids) : -1]
+    members = np.zeros(size, "int64")  # Any one of a context's rows serves as its pivot.
+    members[own] = np.arange(len(own))
+    rows = np.bincount(own, minlength=size).astype("float64")
+    count = rows * math.prod(x.shape[i] for i in positions)
+    enough = count >= parameters.min_samples
+    rates = rates_of(seen, rows, count, parameters, np)
+    columns = np.array([rows, 1 / np.maximum(rows, 1), enough / np.maximum(count, 1), *rates])
+    rows, per_row, share, *rates = torch.from_numpy(columns[:, :, None]).to(means).unbind()
+
+    pivot = means.index_select(0, torch.from_numpy(members).to(x.device))
     distance = pivot.index_select(0, ids)
     torch.sub(means, distance, out=distance)
     squares = variances.addcmul_(distance, distance) if positions else distance * distance
-    sums[1].scatter_add_(0, index, distance)
-    sums[2].scatter_add_(0, index, squares)
-    offset, variance = sums[1:, :size].div_(divisor)
+    offset = x.new_zeros(size, channels).index_add_(0, ids, distance).mul_(per_row)
+    variance = x.new_zeros(size, channels).index_add_(0, ids, squares).mul_(per_row)
     mean, variance = pivot + offset, variance.addcmul_(offset, offset, value=-1).clamp_(min=0)
+    after = moved(state, rows, mean, variance, Rates(*rates))
 
-    count = rows * math.prod(x.shape[i] for i in positions)
-    after = moved(state, rows, Moments(count, mean, variance), parameters)
-
-    enough = count >= parameters.min_samples
-    mean = torch.where(enough, mean, state.mean)
-    variance = torch.where(enough, variance, state.variance)
+    if not enough[own].all():
+        is_own = share > 0
+        offset = torch.where(is_own, offset, state.mean - pivot)
+        mean = torch.where(is_own, mean, state.mean)
+        variance = torch.where(is_own, variance, state.variance)
     if positions:
-        return _Batch(mean, variance, enough, divisor, x, mean), after, spare
-    origin = torch.where(enough, offset, mean - pivot)
-    return _Batch(mean, variance, enough, divisor, distance, origin), after, squares
+        return _Batch(mean, variance, share, x, mean), after, spare
+    return _Batch(mean, variance, share, distance, offset), after, squares
 
 
 class _Normalize(torch.autograd.Function):
@@ -95,7 +104,8 @@ class _Normalize(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, gamma: Tensor, beta: Tensor, rest: tuple[Any, ...]) -> Tensor:
         ids, parameters, batch, spare, ctx.again = rest
         ctx.positions = positions = position_axes(x, parameters.axis)
-        width = batch.variance + parameters.epsilon
+        # An absent context has a variance of 0, which must not be divided by if epsilon is 0 too.
+        width = batch.variance + (parameters.epsilon or torch.finfo(x.dtype).tiny ** 0.5)
         unit = (width * parameters.priors[:, None] if parameters.prior_scaling else width).rsqrt()
         slope = unit if gamma is None else unit * gamma
         if beta is None:
@@ -115,25 +125,25 @@ class _Normalize(torch.autograd.Function):
             return *_by_autograd(ctx, [x, gamma, beta], batch, dy), None
 
         # Per context: the sum of dy, and of dy * (x - mean).
-        product, sums = batch.source * dy, slope.new_zeros(2, *slope.shape)
-        for total, values in zip(sums, (dy, product), strict=True):
-            values = values.sum(positions) if positions else values
-            total.scatter_add_(0, ids[:, None].expand_as(values), values)
-        sums[1].addcmul_(batch.origin, sums[0], value=-1)
+        product = batch.source * dy
+        d_shift, d_scale = (
+            torch.zeros_like(slope).index_add_(0, ids, part.sum(positions) if positions else part)
+            for part in (dy, product)
+        )
+        d_scale.addcmul_(batch.origin, d_shift, value=-1)
 
         dx = None
         if ctx.needs_input_grad[0]:
             # What x does through the mean and the variance is a line in x, too.
-            line = sums * (slope * (batch.enough / batch.divisor))
-            line[0].addcmul_(line[1].div_(width), batch.origin, value=-1)
-            shift, tilt = (spread(part.index_select(0, ids), positions) for part in line)
-            share = -1 / math.prod(x.shape[i] for i in positions)
-            dx = torch.mul(dy, scale, out=product).addcmul_(batch.source, tilt, value=share)
-            dx.add_(shift, alpha=share)
-        sums[1].mul_(unit)
-        is_shared = any(weight is not None and weight.ndim == 1 for weight in (gamma, beta))
-        d_beta, d_gamma = sums.sum(1) if is_shared else sums
-        return dx, None if gamma is None else d_gamma, None if beta is None else d_beta, None
+            weight = slope * batch.share
+            tilt = (d_scale * weight).div_(width)
+            shift = weight.mul_(d_shift).addcmul_(tilt, batch.origin, value=-1)
+            tilt, shift = (spread(part.index_select(0, ids), positions) for part in (tilt, shift))
+            dx = (
+                torch.mul(dy, scale, out=product).addcmul_(batch.source, tilt, value=-1).sub_(shift)
+            )
+        d_gamma = None if gamma is None else d_scale.mul_(unit).sum_to_size(gamma.shape)
+        return dx, d_gamma, None if beta is None else d_shift.sum_to_size(beta.shape), None
 
 
 def _is_final(gradient: Tensor) -> bool:

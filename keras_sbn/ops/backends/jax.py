@@ -25,9 +25,9 @@ def is_concrete(x: Tensor) -> bool:
 
 
 def branch(flag: Tensor, usual: Branch, general: Branch, operands: Any) -> Any:
-    # Without recomputation, each branch would fill the other's saved values with zeros.
-    branches = (jax.checkpoint(function, prevent_cse=False) for function in (usual, general))
-    return jax.lax.cond(flag, *branches, operands)
+    # Without recomputation, each branch would copy its saved values and zero the other's.
+    again = partial(jax.checkpoint, prevent_cse=False)
+    return again(lambda values: jax.lax.cond(flag, again(usual), again(general), values))(operands)
 
 
 def can_loop(x: Tensor) -> bool:

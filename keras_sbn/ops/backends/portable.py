@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+import keras
 import numpy as np
 from keras import ops
 
@@ -83,6 +84,20 @@ def gather(table: Tensor, ids: Tensor) -> Tensor:
 def segment_sum(rows: Tensor, ids: Tensor, size: int) -> Tensor:
     """Sums the rows of a matrix by id, dropping those whose id is `size`."""
     return ops.segment_sum(rows, ids, size + 1)[:size]
+
+
+def last_rows(ids: Tensor, size: int) -> Tensor:
+    """For each id below `size`, the last place where `ids` holds it, or 0 if there is none."""
+    places = ops.arange(ops.shape(ids)[0], dtype="int32")
+    return ops.maximum(ops.segment_max(places, ids, size), 0)
+
+
+def assign_rows(variable: keras.Variable, ids: Tensor | None, rows: Tensor) -> None:
+    """Assigns to these rows of `variable`, or to all. Where an id repeats, its rows must be equal.
+
+    A backend's own version writes in place, so it is not for a `keras.StatelessScope`.
+    """
+    variable.assign(rows if ids is None else ops.scatter_update(variable.value, ids[:, None], rows))
 
 
 def position_moments(x: Tensor, axis: int) -> tuple[Tensor, Tensor]:

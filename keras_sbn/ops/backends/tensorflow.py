@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import keras
 import tensorflow as tf
 from keras import ops
 
@@ -81,24 +82,32 @@ def sum_over_replicas(values: Sequence[Tensor]) -> Sequence[Tensor]:
     return tf.distribute.get_replica_context().all_reduce(tf.distribute.ReduceOp.SUM, list(values))
 
 
-def gather(table: Tensor, ids: Tensor) -> Tensor:
-    # The reshape makes the gradient dense, which forward mode needs.
-    return tf.gather(tf.reshape(table, ops.shape(table)), ids)
-
-
 def cast(x: Tensor, dtype: str) -> Tensor:
     # Inside a user's `cond`, the gradient of `branch` cannot reach a tensor from outside it.
     return tf.identity(ops.cast(x, dtype))
 
 
+def gather(table: Tensor, ids: Tensor) -> Tensor:
+    # The reshape makes the gradient dense, which forward mode needs.
+    return tf.gather(tf.reshape(table, ops.shape(table)), ids)
+
+
 def segment_sum(rows: Tensor, ids: Tensor, size: int) -> Tensor:
-    # The stock gradient makes two more passes, to drop negative ids.
+    # On a CPU `unsorted_segment_sum` is half as fast, and its gradient makes two more passes.
     @tf.custom_gradient
     def pool(rows: Tensor) -> Any:
-        sums = tf.math.unsorted_segment_sum(rows, ids, size + 1)[:size]
+        sums = tf.scatter_nd(ids[:, None], rows, (size + 1, rows.shape[1]))[:size]
         return sums, lambda d_sums: tf.gather(tf.pad(d_sums, [[0, 1], [0, 0]]), ids)
 
     return pool(rows)
+
+
+def assign_rows(variable: keras.Variable, ids: Tensor | None, rows: Tensor) -> None:
+    if ids is None or tf.distribute.has_strategy():
+        return portable.assign_rows(variable, ids, rows)
+    variable.value.scatter_update(tf.IndexedSlices(rows, ids))
+    # After a scatter, TensorFlow would copy the whole variable at every read.
+    tf.raw_ops.DisableCopyOnRead(resource=variable.value.handle)
 
 
 def _mean(x: Tensor, axis: int) -> Tensor:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import keras
 import numpy as np
 import torch
 from keras import ops
@@ -66,11 +67,10 @@ def sum_over_replicas(values: Sequence[Tensor]) -> Sequence[Tensor]:
 
 
 def peek(vectors: Sequence[Tensor]) -> np.ndarray | None:
-    if not is_concrete(vectors[0]):
+    if not is_plain(*vectors):
         return None
     parts = [part if part.dtype in _JOINABLE else part.float() for part in vectors]
-    joined = (torch.cat(parts) if len(parts) > 1 else parts[0]).detach()
-    return joined.cpu().numpy() if is_plain(joined) else None
+    return (torch.cat(parts) if len(parts) > 1 else parts[0]).detach().cpu().numpy()
 
 
 def read(variable: Tensor, dtype: str) -> Tensor:
@@ -79,7 +79,7 @@ def read(variable: Tensor, dtype: str) -> Tensor:
 
 def hold(x: Tensor) -> Tensor:
     # Assignment works in place, on memory that the backward pass may still need.
-    return x.clone() if torch.is_grad_enabled() else x
+    return x.clone() if torch.is_grad_enabled() and not torch.jit.is_tracing() else x
 
 
 def place(x: Tensor) -> Tensor:
@@ -89,6 +89,8 @@ def place(x: Tensor) -> Tensor:
 where = torch.where
 all_true = torch.all
 sqrt = torch.sqrt
+maximum = torch.clamp_min
+minimum = torch.clamp_max
 stop_gradient = torch.detach
 ones_like = torch.ones_like
 
@@ -105,6 +107,19 @@ def gather(table: Tensor, ids: Tensor) -> Tensor:
 def segment_sum(rows: Tensor, ids: Tensor, size: int) -> Tensor:
     index = ids.long()[:, None].expand_as(rows)
     return rows.new_zeros(size + 1, rows.shape[1]).scatter_add_(0, index, rows)[:size]
+
+
+def last_rows(ids: Tensor, size: int) -> Tensor:
+    places = torch.arange(len(ids), device=ids.device)
+    return places.new_zeros(size).scatter_reduce_(0, ids.long(), places, "amax")
+
+
+def assign_rows(variable: keras.Variable, ids: Tensor | None, rows: Tensor) -> None:
+    table = variable.value.detach()
+    if ids is None:
+        table.copy_(rows.detach())
+    else:
+        table.index_copy_(0, ids.long(), rows.detach())
 
 
 def spread(values: Tensor, positions: tuple[int, ...]) -> Tensor:
@@ -125,4 +140,6 @@ def scale_and_shift(x: Tensor, scale: Tensor, shift: Tensor, axis: int) -> Tenso
     positions = position_axes(x, axis)
     scale, shift = spread(scale, positions), spread(shift, positions)
     # `addcmul` saves a pass forward, and costs two more backward.
-    return x * scale + shift if scale.requires_grad else torch.addcmul(shift, x, scale)
+    if scale.requires_grad or torch.jit.is_tracing():
+        return x * scale + shift
+    return torch.addcmul(shift, x, scale)

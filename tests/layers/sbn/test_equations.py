@@ -11,8 +11,13 @@ from tests.layers.sbn.cases import check, ids, normal, state, trained
 from tests.running import COMPILED, MODES, gradients, runner, to_numpy, to_tensors
 
 
+@pytest.mark.one_backend
 def test_eq_7_by_hand():
-    layer = SupervisedBatchNormalization(2, epsilon=0, priors=[1, 3], momentum=0.5)
+    layer = SupervisedBatchNormalization(
+        2, epsilon=0, priors=[1, 3], momentum=0.5, gamma_initializer="ones"
+    )
+    layer.build([(4, 1), (4,)])
+    layer.samples_seen.assign(np.full(2, 100.0))
     x = np.array([[1], [3], [10], [30]], "float32")
     y = to_numpy(layer([x, ids(0, 0, 1, 1)], training=True))
     assert_allclose(y[:, 0], [-2, 2, -(0.75**-0.5), 0.75**-0.5], rtol=1e-5)
@@ -22,7 +27,10 @@ def test_eq_7_by_hand():
     ]
 
 
-@pytest.mark.parametrize("seed", range(24))
+# The first ten take every rank and form of the context. The rest only mix the arguments further.
+@pytest.mark.parametrize(
+    "seed", [*range(10), *(pytest.param(s, marks=pytest.mark.one_backend) for s in range(10, 24))]
+)
 def test_random_layers_and_batches_follow_the_paper(seed):
     random = np.random.default_rng(seed)
     rank, size = 2 + seed % 4, int(random.integers(1, 6))
@@ -86,7 +94,7 @@ def test_one_context_is_keras_batch_normalization(shape, axis):
     x, upstream, context = to_tensors(
         [normal(shape), normal(shape, 1), np.zeros(shape[0], "int32")]
     )
-    ours = trained(shape, 1, axis=axis)
+    ours = trained(shape, 1, seen=[1000], axis=axis)
     theirs = keras.layers.BatchNormalization(axis, momentum=0.8)
     theirs.build(shape)
     theirs.set_weights([w.ravel() for w in ours.get_weights()[:4]])
@@ -107,6 +115,7 @@ def test_one_context_is_keras_batch_normalization(shape, axis):
         assert_allclose(found, wanted, atol=3e-5)
 
 
+@pytest.mark.one_backend
 def test_single_rows_teach_the_right_variance_on_average():
     layer = SupervisedBatchNormalization(500, momentum=0.7)
     random = np.random.default_rng(0)

@@ -23,6 +23,7 @@ X, IDS = normal((4, 5)), ids(0, 1, 2, 0)
         *(("priors", v) for v in ("abc", {0: 1}, [[1, 2, 3]], [1e-60, 1, 1])),
     ],
 )
+@pytest.mark.one_backend
 def test_bad_arguments(name, value):
     with pytest.raises(ValueError, match=f"`{name}` must be .*Received: {name}="):
         SupervisedBatchNormalization(**{"num_contexts": 3, name: value})
@@ -49,6 +50,7 @@ def test_bad_arguments(name, value):
         ([X, np.array([0, 255, 0, 0], "uint8")], "0 to 2.*255"),
     ],
 )
+@pytest.mark.one_backend
 def test_bad_inputs(inputs, message, built):
     layer = SupervisedBatchNormalization(3, name="norm")
     if built:
@@ -57,6 +59,7 @@ def test_bad_inputs(inputs, message, built):
         layer(inputs)
 
 
+@pytest.mark.one_backend
 def test_bad_inputs_fail_while_the_model_is_being_built():
     x, context = keras.Input((4, 5)), keras.Input((), dtype="int32")
     for inputs, arguments, message in [
@@ -73,6 +76,7 @@ def test_bad_inputs_fail_while_the_model_is_being_built():
         keras.Sequential([x, SupervisedBatchNormalization(3)])
 
 
+@pytest.mark.one_backend
 def test_a_built_layer_refuses_other_channels_and_a_misfit_mask():
     layer = SupervisedBatchNormalization(3)
     layer([X, IDS])

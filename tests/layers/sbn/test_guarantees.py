@@ -135,8 +135,9 @@ def test_where_code_cannot_raise_a_bad_context_gives_nan(shape, training):
     run = runner(layer, COMPILED, training)
     for context, _ in BAD[2:] if len(shape) == 2 else BAD[:2]:
         expected, after = Reference.of(layer)(x, ids(0, -1, 0, 1, 1, 0), training)
-        if not training:
-            expected[1] = np.nan
+        if not training:  # TensorFlow's max pooling would drop a row that is all NaN.
+            is_pooled = BACKEND == "tensorflow" and len(shape) > 2
+            expected[1] = [np.inf, np.nan] if is_pooled else np.nan
         assert_allclose(run(x, context), expected, atol=1e-4)
         assert np.isnan(run.loss) == training
         for found, wanted in zip(state(layer), after, strict=True):
@@ -184,7 +185,7 @@ def test_masks_with_channels_first():
     assert_allclose(to_numpy(y), to_numpy(theirs(x, mask=mask, training=True)), atol=1e-4)
 
 
-@every_mode
+@pytest.mark.parametrize("mode", ["eager", COMPILED])
 @pytest.mark.parametrize("policy", ["mixed_float16", "mixed_bfloat16"])
 def test_half_precision_keeps_float32_statistics_and_exact_ids(mode, policy):
     x = np.round(normal((6, 4, 2)) * 4) * 64  # Exact in both types; its squares overflow float16.

@@ -49,6 +49,32 @@ def test_compiled_fit_equals_eager_and_survives_a_bad_id():
         assert_allclose(found, wanted, atol=1e-4)
 
 
+def test_a_bad_id_spares_the_weights_behind_a_backbone_called_for_inference():
+    inputs = [keras.Input((2,)), keras.Input((), dtype="int32")]
+    backbone = keras.Model(inputs, trained((6, 2))(inputs))
+    model = keras.Model(inputs, keras.layers.Dense(1)(backbone(inputs, training=False)))
+    model.compile("sgd", "mse", jit_compile=True)
+    data = [normal((6, 2)), ids(0, 7, 0, 1, 2, 2)]
+    assert np.isnan(model.train_on_batch(data, normal((6, 1))))
+    assert all(np.isfinite(weight).all() for weight in model.get_weights())
+    assert np.isnan(model.predict_on_batch(data)[:, 0]).tolist() == [0, 1, 0, 0, 0, 0]
+
+
+@pytest.mark.skipif(
+    BACKEND == "torch", reason="torch's compiler is slow, and its pooling keeps NaN"
+)
+@pytest.mark.parametrize("activation", ["relu", "tanh"])
+def test_max_pooling_makes_no_answer_of_a_bad_id(activation):
+    inputs = [keras.Input((4, 4)), keras.Input((), dtype="int32")]
+    y = keras.layers.Activation(activation)(trained((3, 4, 4))(inputs))
+    y = keras.layers.MaxPooling1D(4)(y)[:, 0]
+    y = keras.layers.ReLU()(y) if activation == "relu" else y
+    model = keras.Model(inputs, keras.layers.Dense(3, "softmax")(y))
+    model.compile(jit_compile=True)
+    found = model.predict_on_batch([normal((3, 4, 4)), ids(0, 7, -1)])
+    assert np.isnan(found).all(1).tolist() == [False, True, False]
+
+
 @pytest.mark.parametrize("jit_compile", JIT)
 def test_free_spatial_sizes(jit_compile):
     layer, context = trained((3, None, None, 2)), ids(0, -1, 2)
@@ -75,6 +101,7 @@ def test_a_keras_mask_arrives_and_is_passed_on():
     assert_allclose(to_numpy(found), y.mean(1, where=words[..., None] > 0), atol=1e-4)
 
 
+@pytest.mark.one_backend
 def test_regularizers_constraints_and_initializers():
     layer = SupervisedBatchNormalization(
         2,

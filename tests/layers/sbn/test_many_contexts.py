@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.layers.sbn.cases import check, ids, normal, trained
+from tests.layers.sbn.cases import check, ids, normal, state, trained
 from tests.layers.sbn.test_gradients import GRADIENT_MODES, losses
 from tests.running import MODES, gradients, in_mode, runner, to_numpy, to_tensors
 
@@ -29,9 +29,10 @@ def test_known_and_unknown_rows_follow_the_paper(mode, positions, training, per_
 
 
 @pytest.mark.parametrize("mode", GRADIENT_MODES)
-def test_unknown_rows_pass_gradients_to_each_contexts_affine(mode):
+@pytest.mark.parametrize("per_context_affine", [False, True])
+def test_gradients_of_known_and_unknown_rows(mode, per_context_affine):
     x, context = normal((6, CHANNELS)), ids(5, -1, 5, 7, -1, 5)
-    ours, theirs, point = losses(many(x.shape, per_context_affine=True), x, True)
+    ours, theirs, point = losses(many(x.shape, per_context_affine=per_context_affine), x, True)
     run = in_mode(lambda context, point: gradients(lambda *a: ours(context, *a), point), mode)
     for index, gradient in enumerate(to_numpy(list(run(*to_tensors([context, point]))))):
         step = 1e-6 * normal(gradient.shape, index).astype("float64")
@@ -40,3 +41,17 @@ def test_unknown_rows_pass_gradients_to_each_contexts_affine(mode):
             for sign in (1, -1)
         )
         assert np.sum(gradient * step) == pytest.approx((above - below) / 2, rel=2e-3)
+
+
+def test_rows_are_written_only_where_they_belong():
+    x, context = normal((6, CHANNELS)), ids(5, -1, 5, 7, 9, 5)
+    layer = many(x.shape)
+    before = state(layer)
+    groups = layer.trainable_variables, layer.non_trainable_variables
+    values = ([variable.value for variable in group] for group in groups)
+    layer.stateless_call(*values, to_tensors([x, context]), training=True)
+    assert all(map(np.array_equal, state(layer), before))
+    layer([x, context], training=True)
+    for found, old in zip(state(layer), before, strict=True):
+        changed = (found != old).reshape(SIZE, -1).any(1)
+        assert np.flatnonzero(changed).tolist() == [5, 7, 9]

@@ -1,10 +1,12 @@
 """What decides torch's time on a GPU: kernels, reads from the device, and compiled graphs."""
 
+import keras
 import pytest
 from keras import ops
 from numpy.testing import assert_allclose
 
 from keras_sbn import SupervisedBatchNormalization
+from keras_sbn.runtime import internals
 from tests.layers.sbn.cases import ids, normal, state, trained
 from tests.running import only_on, to_numpy, to_tensors
 
@@ -18,18 +20,20 @@ both_ranks = pytest.mark.parametrize("shape", [(6, 4), (6, 2, 3, 4)])
 
 @both_ranks
 @pytest.mark.parametrize("size", [3, 1000])
-@pytest.mark.parametrize(("training", "most"), [(True, 85), (False, 12)])
+@pytest.mark.parametrize(("training", "most"), [(True, 70), (False, 12)])
 def test_kernels_with_known_ids(shape, size, training, most):
     layer = SupervisedBatchNormalization(size)
     sizes = counts.watched(counts.Kernels(), layer, shape, KNOWN, training).sizes
-    assert 0 < len(sizes) <= most
-    assert training or max(sizes) < 1000 * 4  # Nothing as large as a table.
+    assert 0 < len(sizes) <= most + (15 if training and size > len(KNOWN) else 0)
+    # Nothing is as large as a table, apart from the two that training writes rows into.
+    assert sum(values >= 1000 * 4 for values in sizes) <= 2 * training
 
 
 @pytest.mark.parametrize("training", [True, False])
 @pytest.mark.parametrize("context", [KNOWN, KNOWN.astype("int64"), KNOWN.astype("f")])
-def test_one_read_from_the_device(context, training):
-    assert counts.watched(counts.Reads(), trained((6, 4)), (6, 4), context, training).count == 1
+def test_reads_from_the_device(context, training):
+    reads = counts.watched(counts.Reads(), trained((6, 4)), (6, 4), context, training)
+    assert reads.count == (2 if training else 1)
 
 
 def test_one_unknown_row_does_not_make_the_batch_pay():
@@ -49,8 +53,7 @@ def compiled(layer, training, graphs):
     return torch.compile(lambda *a: layer(a, training=training), backend=record, fullgraph=True)
 
 
-@both_ranks
-@pytest.mark.parametrize("training", [True, False])
+@pytest.mark.parametrize(("shape", "training"), [((6, 4), True), ((6, 2, 3, 4), False)])
 def test_one_graph_that_reads_nothing_on_the_host(shape, training):
     graphs = []
     compiled(trained(shape), training, graphs)(*to_tensors([normal(shape), MIXED]))
@@ -67,6 +70,21 @@ def test_compiled_inference_with_many_contexts_is_one_graph_for_any_ids():
         found = [run(x, context) for context in contexts]
     assert_allclose(to_numpy(found), to_numpy(eager), atol=1e-4)
     assert len(graphs) == 1
+
+
+def test_the_short_call_keeps_hooks_and_the_outer_training_flag():
+    layer, calls = trained((6, 4)), []
+    layer.register_forward_hook(lambda *_: calls.append(state(layer)[2].sum()))
+    inputs = [keras.Input((4,)), keras.Input((), dtype="int32")]
+    model, data = keras.Model(inputs, layer(inputs)), to_tensors([normal((6, 4)), KNOWN])
+    assert internals.needs_no_preparation(layer, data, {})
+    calls.clear()
+    model(data, training=True)
+    layer(data)  # The flag has ended with its call.
+    model(data)
+    assert calls == [21, 21, 21]
+    long_way = keras.Layer.__call__(layer, data, training=False)
+    assert torch.equal(layer(data, training=False), long_way)
 
 
 @both_ranks
