@@ -16,6 +16,7 @@ nav:
   - How to:
       - New subjects and streams: new-subjects.md
       - A pretrained model: pretrained.md
+      - The layers in your own model: own-model.md
       - Does it help on my data?: compare.md
       - No context labels: kmeans.md
       - AdaMatch: adamatch.md
