@@ -39,6 +39,14 @@ def check_model(model: keras.Model) -> int:
         raise ValueError(
             "`model` must be compiled with an optimizer and a loss, which its copies train with."
         )
+    # The callbacks that change the rate also log it.
+    rates = getattr(getattr(model, "history", None), "history", {}).get("learning_rate")
+    now = float(to_host(model.optimizer.learning_rate)) if rates else 0
+    if rates and model.optimizer.iterations.numpy() and not np.isclose(rates[0], now):
+        raise ValueError(
+            f"A callback took the learning rate of `model` from {rates[0]:g} to {now:g}, which its "
+            "copies would start from. Compile it anew first."
+        )
     return int(np.prod(shapes[0][1:]))
 
 

@@ -112,21 +112,12 @@ def about_splits(data: StudyData, plan: Plan, with_labels: bool = False) -> list
 
 def about_model(model: keras.Model, reinitialize: bool) -> list[str]:
     """What the model's earlier training may have left behind."""
-    found = []
-    if not reinitialize and model.optimizer.iterations.numpy():
-        found.append(
-            "The copies start from trained weights. If those have seen these rows, the held-out "
-            "scores are too high."
-        )
-    # The callbacks that change the rate also log it.
-    rates = getattr(getattr(model, "history", None), "history", {}).get("learning_rate")
-    now = float(keras.ops.convert_to_numpy(model.optimizer.learning_rate)) if rates else 0
-    if rates and model.optimizer.iterations.numpy() and not np.isclose(rates[0], now):
-        found.append(
-            f"A callback took the model's learning rate from {rates[0]:g} to {now:g}, and the "
-            "copies start from the latter. Compile the model anew first."
-        )
-    return found
+    if reinitialize or not model.optimizer.iterations.numpy():
+        return []
+    return [
+        "The copies start from trained weights. If those have seen these rows, the held-out "
+        "scores are too high."
+    ]
 
 
 def about_scores(outcomes: Outcomes, trials: Sequence[Trial]) -> list[str]:

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import keras
 import numpy as np
@@ -107,10 +107,10 @@ class ContextClassifier(ClassifierMixin, BaseEstimator):
         check_classification_targets(y)
         classes, labels = np.unique(y, return_inverse=True)
         if len(classes) < 2:
-            raise ValueError(f"`y` must hold at least two classes. Received: one class, {y[0]!r}")
+            raise ValueError(f"`y` must hold at least two classes. Received: one class, {classes}")
         if sample_weight is not None:
             sample_weight = column_or_1d(sample_weight, dtype=keras.config.floatx())
-            if not sample_weight.any():
+            if not np.any(sample_weight):
                 raise ValueError("`sample_weight` must hold a weight that is not zero.")
         names = [name for name in read_names(context, len(x))[0] if name is not None]
         seed = int(check_random_state(self.random_state).randint(2**31 - 1))
@@ -133,7 +133,8 @@ class ContextClassifier(ClassifierMixin, BaseEstimator):
         x = self._read(X)
         names, index = read_names(context, len(x))
         labels = None if y is None else self._encode(y)
-        self.reports_ |= self.model_.adapt(x, np.array(names, object)[index], labels)
+        reports = self.model_.adapt(x, np.array(names, object)[index], labels)
+        self.reports_ |= cast(dict, reports)  # One name per row gives a report for each.
         return self
 
     def predict_proba(self, X: ArrayLike, *, context: Any = None) -> np.ndarray:

@@ -127,11 +127,12 @@ def test_copies_keep_the_optimizers_recipe(wrapper):
 
 
 @one_backend
-def test_a_rate_that_a_callback_has_lowered_is_reported():
+def test_a_rate_that_a_callback_has_lowered_is_refused_and_trained_weights_are_reported():
     model, halving = network(), keras.callbacks.LearningRateScheduler(lambda _, rate: rate / 2)
     model.fit(*sites(rows=10)[:2], epochs=2, callbacks=[halving], verbose=0)
-    trained, lowered = cautions.about_model(model, reinitialize=False)
-    assert "trained weights" in trained and "from 0.1 to 0.05" in lowered
+    with pytest.raises(ValueError, match=r"from 0\.1 to 0\.05"):
+        compare(model, *sites())
+    assert "trained weights" in cautions.about_model(model, reinitialize=False)[0]
 
 
 @one_backend
