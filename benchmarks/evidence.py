@@ -139,13 +139,17 @@ def gain_from_advice(outcomes: Outcomes) -> float:
 
 def table(reports: dict[str, ComparisonReport], advised: dict[str, float]) -> str:
     """Markdown: BN's score, then each method's gain, its noise and the share of contexts harmed."""
-    methods = [row["method"] for row in next(iter(reports.values())).rows]
+    methods = list(dict.fromkeys(r["method"] for report in reports.values() for r in report.rows))
     head = ["Data", *(f"`{m}`" for m in methods), "Advice", "Its gain"]
     lines = [head, ["---"] * len(head)]
     for name, report in reports.items():
         base, *others = report.rows
         form = f".{decimals(report.score_name, base['mean'])}f"
-        gains = [f"{r['gain']:+{form}} ± {r['noise']:{form}} ({r['harmed']:.0%})" for r in others]
+        cells = {
+            r["method"]: f"{r['gain']:+{form}} ± {r['noise']:{form}} ({r['harmed']:.0%})"
+            for r in others
+        }
+        gains = [cells.get(method, "refused") for method in methods[1:]]
         advice = [f"`{report.choice}`", f"{advised[name]:+{form}}"]
         lines.append([name, f"{base['mean']:{form}}", *gains, *advice])
     return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)

@@ -6,14 +6,12 @@ import keras
 import numpy as np
 from keras.layers import BatchNormalization, LayerNormalization
 
-from keras_sbn.adaptation.model import ContextModel
 from keras_sbn.graph.copying import copy_model
 from keras_sbn.graph.finding import describe, find_layers
 from keras_sbn.graph.inputs import input_specs
 from keras_sbn.graph.steps import is_graph
 from keras_sbn.layers.sbn.layer import SupervisedBatchNormalization
 from keras_sbn.runtime.host import to_host
-from keras_sbn.surgery.convert import convert
 
 
 def check_model(model: keras.Model) -> int:
@@ -55,27 +53,19 @@ def conversion(model: keras.Model, new_contexts: bool, input_axis: int | None) -
 
     That is BatchNormalization if there is any, or else the inputs, or else LayerNormalization.
     """
-    arguments: dict[str, Any]
     if any(x.trainable or new_contexts for x in find_layers(model, BatchNormalization)):
-        arguments = {}
-    elif input_axis is not None:
-        arguments = {"input_axis": input_axis}
-    elif any(layer.trainable for layer in find_layers(model, LayerNormalization)):
-        arguments = {"replace": LayerNormalization}
-    else:
-        frozen = find_layers(model, (BatchNormalization, LayerNormalization))
-        raise ValueError(
-            "`model` must have a trainable BatchNormalization or LayerNormalization for SBN to "
-            f"replace, but {describe(model)} has {'only frozen ones' if frozen else 'none'}."
-            + " Pass `input_axis` to normalize its inputs instead."
-            * new_contexts
-        )
-    # What these refuse should fail before any training.
-    if new_contexts:
-        ContextModel(model, [0, 1], **arguments)
-    else:
-        convert(model, 2, **arguments)
-    return arguments
+        return {}
+    if input_axis is not None:
+        return {"input_axis": input_axis}
+    if any(layer.trainable for layer in find_layers(model, LayerNormalization)):
+        return {"replace": LayerNormalization}
+    frozen = find_layers(model, (BatchNormalization, LayerNormalization))
+    raise ValueError(
+        "`model` must have a trainable BatchNormalization or LayerNormalization for SBN to "
+        f"replace, but {describe(model)} has {'only frozen ones' if frozen else 'none'}."
+        + " Pass `input_axis` to normalize its inputs instead."
+        * new_contexts
+    )
 
 
 def plain_copy(model: keras.Model, reinitialize: bool) -> keras.Model:

@@ -113,25 +113,25 @@ def _predict_unknown(run: Run, model: keras.Model) -> np.ndarray:
 
 def _predict_adapted(run: Run, model: keras.Model) -> np.ndarray:
     data, split = run.data, run.split
-    if candidates.diverged(model):
-        return np.nan * _predict_unknown(run, model)
     labels = data.labels[split.adapt] if run.setup.labels_per_class else None
     model.adapt(data.inputs(split.adapt), data.contexts[split.adapt], labels)
     return run.predict(model, data.inputs(split.test), context=data.contexts[split.test])
 
 
 def _predict_bn_adapted(run: Run, trained: keras.Model) -> np.ndarray:
-    if candidates.diverged(trained):
-        return np.nan * _predict_plain(run, trained)
     model, data, rows = _context_model(run, trained), run.data, run.split.train
     compile_like(run.setup.model, model)
     model.set_reference(data.inputs(rows), data.y[rows], data.contexts[rows])
     return _predict_adapted(run, model)
 
 
+def _refused(setup: Setup) -> str:
+    return setup.refusal and "a ContextModel refuses these targets"
+
+
 def _without_bn(setup: Setup) -> str:
     if "replace" not in setup.conversion:
-        return ""
+        return _refused(setup)
     return "the model has no BatchNormalization with statistics to adapt, and no `input_axis`"
 
 
@@ -184,10 +184,11 @@ NEW_CONTEXTS = (
     ),
     Method(
         "sbn-unknown", _train_by_context, _predict_unknown,
-        "Train a ContextModel, and use it without adapting", recipes.BY_CONTEXT,
+        "Train a ContextModel, and use it without adapting", recipes.BY_CONTEXT, _refused,
     ),
     Method(
         "sbn+adapt", _train_by_context, _predict_adapted,
         "Train a ContextModel, then adapt it to each new context", recipes.BY_CONTEXT_ADAPTED,
+        _refused,
     ),
 )  # fmt: skip

@@ -25,9 +25,14 @@ def draw_bars(rows: list[dict[str, Any]], score_name: str, decimals: int) -> "Fi
     width = np.clip(1.5 + 0.17 * len(names), 6.5, 15)
     height = 0.8 + 1.5 * len(others) + 0.07 * max(map(len, labels), default=0)
     figure, panels = pyplot.subplots(
-        len(others), sharex=True, sharey=True, figsize=(width, height), layout="constrained"
+        max(len(others), 1),
+        sharex=True,
+        sharey=True,
+        squeeze=False,
+        figsize=(width, height),
+        layout="constrained",
     )
-    for axes, row in zip(panels, others, strict=True):
+    for axes, row in zip(panels.flat, others, strict=False):
         gains = np.array([row["contexts"][name] - scores[name] for name in names])
         axes.bar(range(len(names)), gains, color=np.where(gains < 0, "C3", "C0"))
         axes.axhline(0, color="black", linewidth=0.8)
@@ -39,6 +44,7 @@ def draw_bars(rows: list[dict[str, Any]], score_name: str, decimals: int) -> "Fi
         title = f"{row['method']}: {summary}, {row['harmed']:.0%} harmed"
         axes.set_title(title, loc="left", fontsize="medium")
         axes.spines[["top", "right"]].set_visible(False)
+    axes = panels[-1, 0]
     axes.set_xticks(range(len(labels)), labels, rotation=90, fontsize="small", parse_math=False)
     axes.set_xlim(-0.7, len(names) - 0.3)
     axes.set_xlabel(f"context, by BN's {score_name}")

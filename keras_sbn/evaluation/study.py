@@ -16,7 +16,7 @@ from keras_sbn.evaluation.report import ComparisonReport, summarize
 from keras_sbn.evaluation.scorer import Trial, make_scorer
 from keras_sbn.evaluation.splitter import make_plan
 from keras_sbn.evaluation.study_data import check_finite, read_data
-from keras_sbn.evaluation.training import Run, Setup, read_fit_args
+from keras_sbn.evaluation.training import Run, Setup, read_fit_args, refusal
 from keras_sbn.evaluation.zscore import plan_zscore
 from keras_sbn.statistics.labels import gives_logits, loss_kind, probabilities
 
@@ -61,16 +61,19 @@ class Study:
                 "`labels_per_class` and `input_axis` are for new contexts, so `cv` must hold out "
                 "whole ones, as `GroupKFold(3)` does."
             )
+        conversion = candidates.conversion(model, new, input_axis)
+        validated = fit_args.get("validation_split") or 0
         self.setup = Setup(
             model=model,
             data=data,
             reinitialize=reinitialize,
             fit_args=read_fit_args(data, fit_args),
             zscore=plan_zscore(model, data.x, input_axis),
-            conversion=candidates.conversion(model, new, input_axis),
+            conversion=conversion,
             logits=gives_logits(model, model.loss) if data.is_classification else None,
             scorer=make_scorer(data, scoring, self._test_rows(0)),
             labels_per_class=labels_per_class,
+            refusal=refusal(model, data, self.plan, conversion, validated),
         )
         every = methods.NEW_CONTEXTS if new else methods.KNOWN_CONTEXTS
         table = [m for m in every if labels_per_class or not m.needs_labels]
@@ -80,6 +83,8 @@ class Study:
             for m in table
             if m.name not in self.methods
         ]
+        if self.setup.refusal:
+            self.notes.append(self.setup.refusal)
         self.early_warnings = [
             *cautions.about_data(data, new),
             *(
@@ -100,8 +105,9 @@ class Study:
             for train, sharing in self._trainings().items():
                 start = time.monotonic()
                 model = train(run)
+                diverged = candidates.diverged(model)
                 for method in sharing:
-                    parts[method.name].append(method.predict(run, model))
+                    parts[method.name].append(run.nan() if diverged else method.predict(run, model))
                 self._show_progress(sharing[0].name, seed, number, time.monotonic() - start)
         predictions = {name: np.concatenate(values) for name, values in parts.items()}
         return Trial(self._test_rows(seed), predictions, tuple(rates))

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import itertools
 import random
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -11,10 +12,12 @@ import keras
 import numpy as np
 from keras.layers import BatchNormalization
 
+from keras_sbn.adaptation.model import ContextModel
+from keras_sbn.adaptation.targets import check_levels
 from keras_sbn.callbacks.recalibrate import Recalibrate
 from keras_sbn.evaluation import candidates
 from keras_sbn.evaluation.scorer import Scorer
-from keras_sbn.evaluation.splitter import Split
+from keras_sbn.evaluation.splitter import Plan, Split
 from keras_sbn.evaluation.study_data import StudyData
 from keras_sbn.evaluation.zscore import ZScore
 from keras_sbn.graph.finding import find_layers
@@ -24,7 +27,9 @@ from keras_sbn.runtime.host import to_host
 from keras_sbn.runtime.shuffling import ShuffledBatches
 from keras_sbn.statistics.calibration import calibrate
 from keras_sbn.statistics.labels import log_scores
+from keras_sbn.statistics.rows import Batch
 from keras_sbn.statistics.source import Source
+from keras_sbn.surgery.convert import convert
 
 
 @dataclass(frozen=True)
@@ -41,6 +46,8 @@ class Setup:
     scorer: Scorer
     zscore: ZScore
     labels_per_class: int | None
+    # Why a `ContextModel` refuses these targets, if it does.
+    refusal: str
 
     @property
     def trains_bn(self) -> bool:
@@ -92,7 +99,11 @@ class Run:
         if "validation_data" in arguments:
             arguments["validation_context"] = self.data.contexts[self.split.train[len(rows) :]]
         x, y, contexts = self.data.inputs(rows), self.data.y[rows], self.data.contexts[rows]
-        model.fit(x, y, context=contexts, seed=self.seed, **arguments)
+        try:
+            model.fit(x, y, context=contexts, seed=self.seed, **arguments)
+        except ValueError:
+            if not candidates.diverged(model):  # Then it cannot be measured, which the report says.
+                raise
 
     def predict(self, model: keras.Model, x: Any, **options: Any) -> np.ndarray:
         """Log-scores of the classes, or the predicted values in the shape of the targets."""
@@ -102,6 +113,12 @@ class Run:
         if self.data.is_classification:
             return log_scores(values.reshape(len(values), -1), self.setup.logits)
         return values.reshape(-1, *self.data.targets.shape[1:])
+
+    def nan(self) -> np.ndarray:
+        """In the place of `predict` on the test rows, for a model that has diverged."""
+        data = self.data
+        shape = (data.num_classes,) if data.is_classification else data.targets.shape[1:]
+        return np.full((len(self.split.test), *shape), np.nan)
 
     def _own_callbacks(self, x: Any) -> list[keras.callbacks.Callback]:
         """Copies of the user's. A `Recalibrate` measures `x`, or is left out if that is None."""
@@ -136,6 +153,26 @@ class Run:
         arguments.setdefault("batch_size", -(-len(rows) // steps) if steps else 32)
         keras.utils.set_random_seed(self.seed)
         return rows, arguments
+
+
+def refusal(
+    model: keras.Model, data: StudyData, plan: Plan, conversion: dict[str, Any], held_out: float
+) -> str:
+    """Why a `ContextModel` would refuse some split's targets, less the share `held_out`, or "".
+
+    What it or `convert` refuses in the model itself is raised, before any training.
+    """
+    if not plan.new_contexts:
+        convert(model, 2, **conversion)
+        return ""
+    table = ContextModel(model, [0, 1], **conversion).context_table
+    for split in itertools.chain(*plan.splits):
+        for rows in split.train, split.train[: int(len(split.train) * (1 - held_out))]:
+            try:
+                check_levels(table, [Batch([], data.y[rows], data.contexts[rows])], model.loss)
+            except ValueError as error:
+                return str(error)
+    return ""
 
 
 def read_fit_args(data: StudyData, fit_args: dict[str, Any]) -> dict[str, Any]:

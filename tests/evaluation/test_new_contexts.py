@@ -202,6 +202,18 @@ def test_a_model_that_loses_to_a_constant_is_reported(error, warnings):
 
 
 @one_backend
+@pytest.mark.filterwarnings("ignore:.*of the target's variance lies between")
+def test_a_regression_whose_level_differs_is_compared_without_the_methods_that_refuse_it():
+    x, _, subject = subjects(count=4)
+    options = {"cv": odd_ones_held_out(subject), "scoring": "neg_mean_absolute_error"}
+    report = compare(network(1, None, "mse"), x, x[:, 0], subject, **options | FIT | {"epochs": 20})
+    assert list(means(report)) == ["bn", "bn+zscore"] and report.choice == "bn"
+    assert "differ in their mean target" in report.notes[-1] and len(report.notes) == 4
+    assert len(report.plot().axes) == 1
+    pytest.importorskip("matplotlib.pyplot").close("all")
+
+
+@one_backend
 def test_a_model_that_reads_only_ids_has_nothing_to_standardize():
     _, y, subject = subjects(count=4)
     model = keras.Sequential([keras.Input(()), layers.Embedding(2, 2), layers.BatchNormalization()])
