@@ -22,6 +22,7 @@ nav:
       - AdaMatch: adamatch.md
       - Federated learning: federated.md
       - Export and serving: serving.md
+      - On a device: device.md
       - Data: data.md
   - How the layer works: layer.md
   - Results: results.md

@@ -33,14 +33,17 @@ def rows(seed, count=8):
     return (rng.normal(size=(count, 2)) + 3 * rng.normal(size=2)).astype("float32")
 
 
-def context_model(names, inputs=None):
+def context_model(names, inputs=None, gain=0.75):
     inputs = keras.Input((2,), name="x") if inputs is None else inputs
     flat = keras.tree.flatten(inputs)
     x = keras.layers.Concatenate()(flat) if len(flat) > 1 else flat[0]
-    y = keras.layers.Dense(2, "softmax")(keras.layers.BatchNormalization()(x))
-    model = ContextModel(keras.Model(inputs, y), names)
-    x = keras.tree.map_structure(lambda _: rows(0, 8 * len(names)), inputs)
-    model.set_reference(x, np.arange(8 * len(names)) % 2, names * 8)
+    dense = keras.layers.Dense(2, "softmax", kernel_initializer=keras.initializers.Identity(gain))
+    model = ContextModel(keras.Model(inputs, dense(keras.layers.BatchNormalization()(x))), names)
+    # Each class raises one value, and contexts differ by offsets, so that adapting is called for.
+    y = np.arange(32 * len(names)) % 2
+    x = np.concatenate([rows(100 + k, 32) for k in range(len(names))]) + 3 * np.eye(2)[y]
+    x = keras.tree.map_structure(lambda _: x.astype("float32"), inputs)
+    model.set_reference(x, y, [name for name in names for _ in range(32)])
     return model
 
 

@@ -39,6 +39,7 @@ def test_changes_are_those_of_the_model_and_outlast_a_restart(start, model_file,
     assert send(client, "DELETE", "ann").json() == {"removed": "ann"}
     model.remove("ann")
     check(client, model)
+    assert post(client, X, context="carl") != post(client, X)
     assert "one of the names" in post(client, X, context="ann")["detail"]
     assert send(client, "DELETE", "ann").status_code == 404
 

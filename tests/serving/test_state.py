@@ -37,7 +37,7 @@ def test_state_that_does_not_belong_stops_the_server(
 ):
     send(start(model_file, "--state", state), "PUT", "carl", rows(1))
     (path,) = state.glob("*.context")
-    assert "lineage" in refusal(context_model(["ann", 3]), "--state", state)
+    assert "lineage" in refusal(context_model(["ann", 3], gain=2), "--state", state)
     copy = shutil.copy(path, state / "copy.context")
     assert f"{copy}: it was renamed or copied" in refusal(model_file, "--state", state)
     copy.unlink()
