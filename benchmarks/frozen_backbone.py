@@ -3,14 +3,13 @@
     python -m benchmarks.frozen_backbone --data DATA
 
 A logistic regression is trained on the features of three domains. The model is adapted on 128
-images of the fourth, or half of them if it is small, and scored on the others. It needs
+images of the fourth, or half of them if it is small, and scored on up to 400 others. It needs
 huggingface_hub and safetensors, and downloads the weights of timm/resnet18.a1_in1k.
 """
 
 import argparse
 import itertools
 import os
-import warnings
 from pathlib import Path
 
 import keras
@@ -19,10 +18,9 @@ from keras import layers
 from sklearn.linear_model import LogisticRegression
 
 import keras_sbn
-from keras_sbn.contexts.id_input import SBN
 
-ROWS = 128
-COLUMNS = ("BN", "adapt", "adapt, one class", "add_context")
+ROWS, MOST_SCORED = 128, 400
+COLUMNS = ("BN", "no labels", "5 labels", "one class")
 
 
 def resnet18(shape: tuple[int, ...]) -> keras.Model:
@@ -70,14 +68,12 @@ def score(model: keras_sbn.ContextModel, x: np.ndarray, y: np.ndarray, seed: int
     """The accuracies of `COLUMNS` on one domain."""
     random = np.random.default_rng(seed)
     given, rest = np.split(random.permutation(len(y)), [min(ROWS, len(y) // 2)])
+    rest = rest[:MOST_SCORED]
     logits = [model.predict(x[rest], verbose=0)]
-    for rows in given, given[y[given] == y[given[0]]]:
-        model.adapt(x[rows], context="new")
+    five = np.concatenate([given[y[given] == label][:5] for label in np.unique(y)])
+    for rows, labels in (given, None), (five, y[five]), (given[y[given] == y[given[0]]], None):
+        model.adapt(x[rows], context="new", y=labels)
         logits.append(model.predict(x[rest], context="new", verbose=0))
-    with warnings.catch_warnings(action="ignore"):  # It warns of just this use.
-        measured = keras_sbn.add_context(model.network, x[given], verbose=0)
-    added = next(norm for norm in measured.layers if isinstance(norm, SBN)).num_contexts - 1
-    logits.append(measured.predict([x[rest], np.full(len(rest), added, "int32")], verbose=0))
     return [accuracy(each, y[rest]) for each in logits]
 
 
@@ -87,7 +83,7 @@ def main(argv: list[str] | None = None) -> None:
     )
     folder = os.environ.get("KERAS_SBN_DATA")
     parser.add_argument("--data", type=Path, default=folder, required=not folder)
-    parser.add_argument("--seeds", type=int, default=3, help="draws of the rows: %(default)s")
+    parser.add_argument("--seeds", type=int, default=2, help="draws of the rows: %(default)s")
     args = parser.parse_args(argv)
     with np.load(args.data / "office_caltech10.npz") as file:
         x, y, ids = (
@@ -104,8 +100,8 @@ def main(argv: list[str] | None = None) -> None:
     table = []
     for k, name in enumerate(names):
         known = ids != k
-        model = keras_sbn.ContextModel(with_head(backbone, features[known], y[known]), ["source"])
-        model.set_reference(x[known], y[known], context="source")
+        model = keras_sbn.ContextModel(with_head(backbone, features[known], y[known]), range(4))
+        model.set_reference(x[known], y[known], context=ids[known])
         table.append(np.mean([score(model, x[~known], y[~known], s) for s in range(args.seeds)], 0))
         print(f"{name:<10}", *(f"{value:17.1f}" for value in table[-1]), flush=True)
     print(f"{'mean':<10}", *(f"{value:17.1f}" for value in np.mean(table, axis=0)))

@@ -96,6 +96,7 @@ class Estimator:
             gain = self._misfit(statistics, take_rows(seen, some))
             gain -= _TIMES_MATCHED * self._misfit(*matched)
             far = float(np.interp(gain * reliability * (1 - 1 / len(kept)), _FAR, (0, 1)))
+            far = max(far, reference.farness)
         guessed, freedom = np.mean(labels < 0), np.interp(reliability, _STEADY, (0, 1))
         boldness = max(reference.boldness, far)
         step = freedom * (1 - guessed * (1 - boldness))

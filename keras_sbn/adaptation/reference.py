@@ -23,6 +23,8 @@ class Reference(NamedTuple):
         from_logits: Whether the outputs that a pass sees are logits.
         steadiness: From 0 to 1, how alike the training contexts' class mixes or mean targets were.
         boldness: From 0 to 1, how far `adapt` could go without labels in the rehearsal.
+        farness: From 0 to 1, how lost the training contexts were under the pooled statistics. Every
+            new context is taken to be at least as far.
         confidences: The lowest and highest `confidence` of a training context, or none.
         pass_rows: The most rows in one call of the network.
         classes: What the last `Dense` layer read, if each context gets its own classifier.
@@ -36,6 +38,7 @@ class Reference(NamedTuple):
     from_logits: bool = False
     steadiness: float = 1.0
     boldness: float = 0.5
+    farness: float = 0.0
     confidences: np.ndarray = np.empty(0)
     pass_rows: int = PASS_ROWS
     classes: Classes | None = None

@@ -9,7 +9,6 @@ from keras import tree
 from scipy.special import softmax
 
 from keras_sbn.adaptation.classifier import ClassSums
-from keras_sbn.adaptation.estimator import Start
 from keras_sbn.adaptation.forward_pass import Seen
 from keras_sbn.adaptation.knowledge import Knowledge
 from keras_sbn.adaptation.measuring import by_context
@@ -38,9 +37,9 @@ def take_reference(knowledge: Knowledge, read: Reader, loss: Any, most_rows: int
         is_steady = survey.has_targets and check_levels(table, read(), loss)
         knowledge.reference = reference._replace(steadiness=float(is_steady))
         return
-    start = Start(table.pooled, passes.stored(table.pooled))
-    boldness = processes.gather(lambda: rehearse(passes, reference, survey.trials, start))
-    knowledge.reference = reference._replace(boldness=min(boldness))
+    found = processes.gather(lambda: rehearse(passes, reference, survey.trials, table.pooled))
+    farness, boldness = np.min(found, axis=0).tolist()
+    knowledge.reference = reference._replace(farness=farness, boldness=boldness)
 
 
 class _Sums:

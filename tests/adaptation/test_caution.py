@@ -118,3 +118,19 @@ def test_a_stream_recovers_from_a_run_of_fill_values():
     for rows in *[np.full((48, 6), 9.97e36)] * 12, x[288:]:
         model.update(rows, "stream")
         assert accuracy(model, x, y, "stream") > 0.9
+
+
+def test_where_offsets_dwarf_the_classes_no_context_is_taken_for_one_class():
+    def rows(offset):
+        y = np.arange(64) % 2
+        return (2 * y + offset + 0.3 * np.random.normal(size=64))[:, None], y
+
+    x, y = map(np.concatenate, zip(*map(rows, (0, 6, 12, 18)), strict=True))
+    stack = [keras.Input((1,)), layers.BatchNormalization(), layers.Dense(1, "sigmoid")]
+    model = ContextModel(keras.Sequential(stack), range(4))
+    model.compile(keras.optimizers.Adam(0.2), "binary_crossentropy", jit_compile=False)
+    model.fit(x, y, context=np.arange(256) // 64, batch_size=128, epochs=10, verbose=0)
+    for offset in 3, 9, 15:
+        x, y = rows(offset)
+        model.adapt(x, "new")
+        assert np.mean((predict(model, x, "new")[:, 0] > 0.5) == y) > 0.95
