@@ -81,8 +81,7 @@ class Measuring:
 
         def stand_in(layer: SBN, x: Tensor, ids: Tensor, mask: Tensor | None) -> Tensor | None:
             if layer not in found:
-                is_ours = layer in self._table.contexts.layers
-                return normalize_known(layer, x, ids, mask) if is_ours else None
+                return normalize_known(self._table, layer, x, ids, mask)
             count, means, variances = samples = sample_moments(x, layer.axis, mask)
             segments = backend.where(finite_samples(samples) & (count[:, 0] > 0), groups, size)
             total = functools.partial(backend.segment_sum, ids=segments, size=size)

@@ -8,6 +8,7 @@ At inference, an unknown row has the pooled id. So the layer's guess is never ne
 several times as long to compile as the rest of a small network.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -26,11 +27,14 @@ from keras_sbn.runtime.interception import watch
 
 def normalize_blocks(layer: SBN, x: Tensor, ids: Tensor, blocks: int) -> Tensor:
     """What `layer` returns in training, if the `ids` are known and change only between blocks."""
+    ids = ops.reshape(_as_vector(ids), (blocks, -1))[:, 0]
+    shares = _shares(ids, ops.dtype(x))
+    if shares is None and backend.normalize_blocks is not None and backend.is_concrete(x):
+        affine = _scale_and_beta(layer, ids, x)
+        return backend.normalize_blocks(x, blocks, *affine, layer.axis, layer.epsilon)
     shape, axis = ops.shape(x), layer.axis % len(x.shape)
-    ids = ops.reshape(backend.cast(ids, "int32"), (blocks, -1))[:, 0]
     x = ops.reshape(x, (blocks, -1, *shape[axis:]))
     positions = (1, *range(3, len(x.shape)))
-    shares = _shares(ids, ops.dtype(x))
 
     def average(values: Tensor) -> Tensor:
         means = ops.mean(values, positions)
@@ -46,30 +50,39 @@ def normalize_blocks(layer: SBN, x: Tensor, ids: Tensor, blocks: int) -> Tensor:
     return ops.reshape(y + spread(beta) if layer.center else y, shape)
 
 
-def normalize_known(layer: SBN, x: Tensor, ids: Tensor, mask: Tensor | None) -> Tensor | None:
-    """What `layer` returns at inference, if all `ids` are known. None if nothing is compiled."""
-    if backend.is_concrete(x):
+def normalize_known(table: Table, layer: SBN, x: Tensor, ids: Tensor, _: Any) -> Tensor | None:
+    """What a layer of `table` returns at inference, if all `ids` are known."""
+    if layer not in table.contexts.layers:  # Its contexts come from elsewhere.
         return None
-    ids = ops.reshape(backend.cast(ids, "int32"), (-1,))
-    mean, variance = (
-        backend.gather(backend.read(weight, ops.dtype(x)), ids)
-        for weight in (layer.moving_mean, layer.moving_variance)
-    )
-    slope, beta = slope_and_beta(layer, variance, ids)
-    return backend.scale_and_shift(x, slope, beta - mean * slope, layer.axis)
+    ids, dtype = _as_vector(ids), ops.dtype(x)
+    mean, variance = (backend.read(w, dtype) for w in (layer.moving_mean, layer.moving_variance))
+    # The lines are worked out by context or by row, whichever are fewer.
+    if isinstance(x.shape[0], int) and layer.num_contexts < x.shape[0]:
+        slope, beta = slope_and_beta(layer, variance, None)
+        line = (backend.gather(part, ids) for part in (slope, beta - mean * slope))
+        return backend.scale_and_shift(x, *line, layer.axis)
+    slope, beta = slope_and_beta(layer, backend.gather(variance, ids), ids)
+    return backend.scale_and_shift(x, slope, beta - backend.gather(mean, ids) * slope, layer.axis)
 
 
 def infer(table: Table, x: Any, ids: Tensor) -> Any:
-    """The network's outputs in compiled code, which checks the ids once and not in each layer."""
+    """The network's outputs, with the ids checked once and not in each layer."""
     layers = table.contexts.layers
-    seen = backend.read(layers[0].samples_seen, "float32")
-    context = read_context(ops.reshape(ids, (-1,)), ids, len(table.names), seen)
-    rule = "The ids of a ContextModel must come from `model.encode(names)`."
-    ids = backend.require(
-        context.all_valid, rule, ops.where(context.known, context.ids, table.pooled)
-    )
-    with watch(lambda layer, *rest: normalize_known(layer, *rest) if layer in layers else None):
+    seen = backend.read(layers[0].samples_seen, "float32") if layers else None
+    given = backend.place(ids if len(ids.shape) == 1 else ops.squeeze(ids, 1))
+    context = read_context(given, given, len(table.names), seen)
+    if context.all_known is not True:
+        rule = "The ids of a ContextModel must come from `model.encode(names)`."
+        ids = backend.where(context.known, context.ids, table.pooled)
+        ids = (
+            ids
+            if internals.is_inferring_shapes()
+            else backend.require(context.all_valid, rule, ids)
+        )
+    with watch(functools.partial(normalize_known, table)):
         outputs = table.network(table.contexts.feed(x, ids), training=False)
+    if context.all_valid is True:
+        return outputs
     return map_arrays(lambda output: _Blanking()(output, context.valid), outputs)
 
 
@@ -89,18 +102,28 @@ class _Blanking(keras.Layer):
         )
 
 
-def slope_and_beta(layer: SBN, variance: Tensor, ids: Tensor) -> tuple[Tensor, Tensor]:
-    """The layer is `slope * (x - mean) + beta`. `variance` has a row for each of `ids`."""
+def slope_and_beta(layer: SBN, variance: Tensor, ids: Tensor | None) -> tuple[Tensor, Tensor]:
+    """The layer is `slope * (x - mean) + beta`. `variance` has a row per id; None is all ids."""
+    scale, beta = _scale_and_beta(layer, ids, variance)
+    return scale / backend.sqrt(variance + layer.epsilon), beta
 
-    def own(weight: Tensor, is_table: bool = layer.per_context_affine) -> Tensor:
-        values = backend.read(weight, ops.dtype(variance))
-        return backend.gather(values, ids) if is_table else values
 
-    spread = variance + layer.epsilon
+def _scale_and_beta(layer: SBN, ids: Tensor | None, like: Tensor) -> tuple[Tensor, Tensor]:
+    """What follows standardizing. Each is a number, a row, or a row for each of `ids`."""
+    dtype = ops.dtype(like)
+
+    def own(weight: keras.Variable, is_table: bool = layer.per_context_affine) -> Tensor:
+        values = backend.read(weight, dtype)
+        return backend.gather(values, ids) if is_table and ids is not None else values
+
+    scale = own(layer.gamma) if layer.scale else 1.0
     if layer.prior_scaling:
-        spread = spread * own(layer.priors, True)[:, None]
-    slope = (own(layer.gamma) if layer.scale else 1.0) / backend.sqrt(spread)
-    return slope, own(layer.beta) if layer.center else 0.0
+        scale = scale / backend.sqrt(own(layer.priors, True))[:, None]
+    return scale, own(layer.beta) if layer.center else 0.0
+
+
+def _as_vector(ids: Tensor) -> Tensor:
+    return backend.cast(ids if len(ids.shape) == 1 else ids[:, 0], "int32")
 
 
 def _shares(ids: Tensor, dtype: str) -> Tensor | None:
@@ -122,7 +145,7 @@ class Steps:
     """
 
     def __init__(self, table: Table) -> None:
-        self._layers = set(table.contexts.layers)
+        self._table = table
         self.blocks: tuple[int, int] | None = None
         self.pools, self.is_in_blocks = True, False
         self.trained: set[SBN] = set()
@@ -132,7 +155,7 @@ class Steps:
         blocks = self.blocks if processes.rank_and_count()[1] == 1 else None
 
         def stand_in(layer: SBN, x: Tensor, ids: Tensor, mask: Tensor | None) -> Tensor | None:
-            if layer not in self._layers:  # Its contexts come from elsewhere.
+            if layer not in self._table.contexts.layers:  # Its contexts come from elsewhere.
                 return None
             self.trained.add(layer)
             if blocks is None or mask is not None or layer.min_samples > blocks[1]:
@@ -142,9 +165,7 @@ class Steps:
                 return None
             return normalize_blocks(layer, x, ids, blocks[0])
 
-        def frozen(layer: SBN, *rest: Any) -> Tensor | None:
-            is_ours = blocks is not None and layer in self._layers
-            return normalize_known(layer, *rest) if is_ours else None
+        frozen = None if blocks is None else functools.partial(normalize_known, self._table)
 
         def train_step(*arguments: Any) -> Any:
             self.is_in_blocks = blocks is not None

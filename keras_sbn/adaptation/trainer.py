@@ -82,14 +82,14 @@ class ContextTrainer(keras.Model):
     def call(self, inputs: Any, training: bool | None = None) -> Any:
         table = self.context_table
         x, ids = table.contexts.split(inputs)
-        if not training and table.contexts.layers and not backend.is_concrete(ids):
+        if not training:
+            if self._settler.is_listening and backend.is_concrete(ids):
+                self._settler.settle()
             return infer(table, x, ids)
-        if not training and self._settler.is_listening and backend.is_concrete(ids):
-            self._settler.settle()
         if not self._steps.is_in_blocks:
-            ids = ops.where(ops.equal(ids, UNKNOWN), ops.full_like(ids, table.pooled), ids)
-            ids = _with_pooled_share(ids, table.pooled) if training and self._steps.pools else ids
-        return self.network(table.contexts.feed(x, ids), training=training)
+            ids = backend.where(ids == UNKNOWN, ops.full_like(ids, table.pooled), ids)
+            ids = _with_pooled_share(ids, table.pooled) if self._steps.pools else ids
+        return self.network(table.contexts.feed(x, ids), training=True)
 
     def make_train_function(self, force: bool = False) -> Any:
         step = self._steps.around(self.train_step, self._settler.paused)

@@ -42,6 +42,8 @@ position_moments = _best(portable.position_moments)
 scale_and_shift = _best(portable.scale_and_shift)
 # The same at rank 3 or more, with a gradient that suits the backend's compiler.
 scale_and_shift_to_train = getattr(_native, "scale_and_shift_to_train", scale_and_shift)
+# None where the compiler fuses the plain operations just as well.
+normalize_blocks = getattr(_native, "normalize_blocks", None)
 
 # Eager torch pays for Keras's dispatch at every step, which costs more than these small ops do.
 cast = _best(keras.ops.cast)

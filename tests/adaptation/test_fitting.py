@@ -143,7 +143,7 @@ def test_a_layer_that_is_called_for_inference_keeps_its_statistics():
 
     model = cases.compiled(keras.Sequential([keras.Input((6,)), Top(), layers.Dense(3)]))
     model.fit(X, Y, 128, verbose=0, context=WHO)
-    means = [v for key, v in model.get_context("ann").items() if key.endswith("moving_mean")]
+    means = [model.get_context("ann")[f"{i}/moving_mean"] for i in (0, 1)]
     assert sorted(bool(mean.any()) for mean in means) == [False, True]
 
 

@@ -143,3 +143,21 @@ def scale_and_shift(x: Tensor, scale: Tensor, shift: Tensor, axis: int) -> Tenso
     if scale.requires_grad or torch.jit.is_tracing():
         return x * scale + shift
     return torch.addcmul(shift, x, scale)
+
+    return x * scale + shift if scale.requires_grad else torch.addcmul(shift, x, scale)
+
+
+def normalize_blocks(
+    x: Tensor, blocks: int, scale: Tensor, shift: Tensor, axis: int, epsilon: float
+) -> Tensor:
+    """Batch normalization of each block of rows. The kernel sees the blocks as more channels."""
+    x = x.movedim(axis, -1)
+    size = blocks, x.shape[-1]
+    affine = (
+        torch.as_tensor(v, dtype=x.dtype, device=x.device).expand(size) for v in (scale, shift)
+    )
+    wide = x.reshape(blocks, -1, size[1]).transpose(0, 1).flatten(1)
+    y = torch.batch_norm(
+        wide, *(v.flatten() for v in affine), None, None, True, 0.0, epsilon, False
+    )
+    return y.unflatten(1, size).transpose(0, 1).reshape(x.shape).movedim(-1, axis)
