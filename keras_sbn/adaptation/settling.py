@@ -133,7 +133,8 @@ class Settling(keras.callbacks.Callback):
             if done < Need.STATISTICS:
                 self._measure(is_sample=need == Need.VALIDATION)
                 mark = _mark(model)  # Contexts without rows may have got another gamma and beta.
-            if need == Need.REFERENCE and self._pools:
+            # A run that has diverged must still end with its history.
+            if need == Need.REFERENCE and self._pools and _is_finite(model):
                 take_reference(self._knowledge, self._rows.read, model.loss, self._rows.most_rows)
         self._mark, self._done = mark, need
 
@@ -204,6 +205,10 @@ class Settling(keras.callbacks.Callback):
 def _mark(model: keras.Model) -> Any:
     """Changes when a callback restores or swaps the weights."""
     return [zlib.crc32(to_host(weight).tobytes()) for weight in model.trainable_weights]
+
+
+def _is_finite(model: keras.Model) -> bool:
+    return all(np.isfinite(to_host(weight)).all() for weight in model.trainable_weights)
 
 
 class Leading(keras.callbacks.Callback):

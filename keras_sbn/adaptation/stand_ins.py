@@ -72,13 +72,10 @@ def infer(table: Table, x: Any, ids: Tensor) -> Any:
     given = backend.place(ids if len(ids.shape) == 1 else ops.squeeze(ids, 1))
     context = read_context(given, given, len(table.names), seen)
     if context.all_known is not True:
-        rule = "The ids of a ContextModel must come from `model.encode(names)`."
         ids = backend.where(context.known, context.ids, table.pooled)
-        ids = (
-            ids
-            if internals.is_inferring_shapes()
-            else backend.require(context.all_valid, rule, ids)
-        )
+    if context.all_valid is not True and not internals.is_inferring_shapes():
+        rule = "The ids of a ContextModel must come from `model.encode(names)`."
+        ids = backend.require(backend.all_true(context.valid), rule, ids)
     with watch(functools.partial(normalize_known, table)):
         outputs = table.network(table.contexts.feed(x, ids), training=False)
     if context.all_valid is True:

@@ -44,7 +44,9 @@ def test_a_step_on_blocks_has_the_loss_and_gradients_of_the_general_one(own, mon
     )
     assert len(calls) >= 3
     for found, weight in zip(fast.trainable_weights, general.trainable_weights, strict=True):
-        assert_allclose(found.numpy(), weight.numpy(), rtol=1e-4, atol=1e-4)
+        # Of a table by context, the rows in the batch: `fit` carries the others over.
+        rows = [*own, 3] if id(found) in map(id, fast.context_table.weights.values()) else ...
+        assert_allclose(found.numpy()[rows], weight.numpy()[rows], rtol=1e-4, atol=1e-4)
     if keras.backend.backend() == "tensorflow":  # It is slow to trace, and keeps no old traces.
         return
     # Rows in another order must not meet that step.
@@ -91,6 +93,13 @@ def test_every_way_to_read_the_model_in_a_callback_finds_it_settled(tmp_path):
     restored.load_weights(tmp_path / "batch.weights.h5")
     assert_settled(restored)
     assert restored.adapt(NEW_X, "new").class_mix is not None
+
+
+@one_backend
+def test_a_run_that_diverges_ends_as_a_plain_model_does():
+    model = cases.compiled()
+    model.compile(keras.optimizers.SGD(1e38), cases.LOSS)
+    assert np.isnan(model.fit(X, Y, 128, 2, 0, context=WHO).history["loss"][-1])
 
 
 @one_backend
@@ -168,8 +177,7 @@ def test_calls_follow_the_batch_size_and_steps_per_epoch_sets_that():
 def test_a_bad_id_gives_no_plausible_answer_in_compiled_code():
     stack = [layers.BatchNormalization(), layers.GlobalMaxPooling1D(), layers.Dense(2)]
     model = ContextModel(keras.Sequential([keras.Input((3, 2)), *stack]), NAMES)
-    x, ids = X[:3].reshape(3, 3, 2), np.array([-1, model.encode(None), 99], "int32")
-    x[0] = x[1]
+    x, ids = X[[0, 0, 1]].reshape(3, 3, 2), np.array([-1, model.encode(None), 99], "int32")
     try:
         found = model.predict_on_batch([x, ids])
     except Exception as error:  # Each backend has its own type.

@@ -156,8 +156,8 @@ def normalize_blocks(
     affine = (
         torch.as_tensor(v, dtype=x.dtype, device=x.device).expand(size) for v in (scale, shift)
     )
-    wide = x.reshape(blocks, -1, size[1]).transpose(0, 1).flatten(1)
+    wide = x.reshape(blocks, -1, size[1]).transpose(0, 1).contiguous().flatten(1)
     y = torch.batch_norm(
-        wide, *(v.flatten() for v in affine), None, None, True, 0.0, epsilon, False
+        wide, *(v.contiguous().view(-1) for v in affine), None, None, True, 0.0, epsilon, False
     )
     return y.unflatten(1, size).transpose(0, 1).reshape(x.shape).movedim(-1, axis)
