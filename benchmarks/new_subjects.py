@@ -24,11 +24,22 @@ from keras_sbn import ContextModel, models
 from keras_sbn.runtime.files import replacing
 
 SETS = ["uci_emg", "emg_days", "hapt", "mitbih", "cwru"]
+# Two gestures of uci_emg, drowned in noise of so many deviations, stand in for signals such as EEG.
+NOISY, NOISE = "noisy_emg", 2.5
+
+
+def lstm(shape: tuple[int, ...], classes: int) -> keras.Model:
+    return keras.Sequential(
+        [keras.Input(shape), keras.layers.LSTM(64), keras.layers.Dense(classes)]
+    )
+
+
 # Each method's network, and whether it is trained by context or as it is, and then wrapped.
 METHODS: dict[str, tuple[Callable[..., keras.Model], bool]] = {
     "wrapped": (models.sensor_cnn, False),
     "sensor_cnn": (models.sensor_cnn, True),
     "band_power_net": (models.band_power_net, True),
+    "lstm": (lstm, False),
 }
 # Normal and ventricular beats, whose mean F1 is the score on mitbih.
 NORMAL, VENTRICULAR = 0, 2
@@ -36,6 +47,15 @@ NORMAL, VENTRICULAR = 0, 2
 # By what a context was given: the confusion matrix of its later rows, their log loss, and the
 # confidence that was reported.
 Scores = dict[str, dict[str, Any]]
+
+
+def load(folder: Path, name: str) -> Data:
+    if name != NOISY:
+        return protocol.load(folder / f"{name}.npz")
+    data = protocol.load(folder / "uci_emg.npz")
+    data = data.where(data.y >= 4)
+    x = data.x + np.random.default_rng(0).normal(scale=NOISE, size=data.x.shape)
+    return data._replace(x=(x / x.std()).astype("float32"), y=data.y - 4)
 
 
 def trained(method: str, train: Data, classes: int, seed: int, steps: int, path: Path) -> Any:
@@ -57,7 +77,7 @@ def trained(method: str, train: Data, classes: int, seed: int, steps: int, path:
         model.optimizer = None
         model.save_weights(path)
     if not by_context:
-        model = ContextModel(model, names)
+        model = ContextModel(model, names, input_axis=-1 if method == "lstm" else None)
     model.set_reference(train.x, train.y, train.context, batch_size=BATCH_SIZE)
     return model
 
@@ -103,7 +123,7 @@ def fold_scores(
 ) -> list[Scores]:
     stem = args.results / f"{name}-{method}-{args.steps}-{seed}-{fold}"
     if not (path := stem.with_suffix(".tune.json" if args.tune else ".json")).exists():
-        data = protocol.load(args.data / f"{name}.npz")
+        data = load(args.data, name)
         (train, held_out), classes = protocol.split(data, fold), int(data.y.max()) + 1
         weights = stem.with_suffix(".weights.h5")
         model = trained(method, train, classes, seed, args.steps, weights)
@@ -153,11 +173,13 @@ def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("names", nargs="*", default=SETS, help=".npz files in DATA")
+    parser.add_argument("names", nargs="*", default=SETS, help=f".npz files in DATA, or {NOISY}")
     folder = os.environ.get("KERAS_SBN_DATA")
     parser.add_argument("--data", type=Path, default=folder, required=not folder)
     parser.add_argument("--results", type=Path, required=True, help="a folder for finished runs")
-    parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS))
+    parser.add_argument(
+        "--methods", nargs="+", choices=METHODS, default=["sensor_cnn", "band_power_net"]
+    )
     parser.add_argument("--seeds", type=int, default=2, help="default: %(default)s")
     parser.add_argument("--steps", type=int, default=protocol.STEPS, help="default: %(default)s")
     parser.add_argument(
