@@ -11,7 +11,7 @@ from keras import layers
 from numpy.testing import assert_allclose
 
 from keras_sbn import WSConv2D, convert, models
-from keras_sbn.models.normalizer import NORMALIZATIONS, Normalizer
+from keras_sbn.models.normalizer import Normalizer
 from tests.layers.sbn.cases import ids, normal, trained
 from tests.running import BACKEND
 from tests.surgery.networks import scramble
@@ -109,10 +109,10 @@ def shipped(name):
 
 
 def other_normalizations():
+    """Those that are not Keras's own layers. `network` covers "ws"."""
     images = keras.Input((4, 4, 2), name="images")
     x = layers.Conv2D(4, 3, padding="same", data_format="channels_last")(images)
-    names = [name for name in NORMALIZATIONS if name not in ("sbn", "ws")]
-    outputs = [Normalizer(name, images, num_contexts=2)(x, name) for name in names]
+    outputs = [Normalizer(name, images, num_contexts=2)(x, name) for name in ("mn", "moden")]
     return keras.Model(images, layers.Concatenate()(outputs))
 
 
