@@ -80,7 +80,7 @@ class ContextHead(keras.layers.Layer):
         """The logits, given a classifier for each row of `features`, or one for all of them."""
         features, shared = (backend.cast(x, self.kernel.dtype) for x in (features, shared))
         own = features @ kernel if len(kernel.shape) == 2 else (features[:, None] @ kernel)[:, 0]
-        return backend.cast((1 - trust[:, None]) * shared + own + bias, self.compute_dtype)
+        return backend.cast(shared - trust[:, None] * shared + own + bias, self.compute_dtype)
 
     def compute_output_shape(self, input_shape: Any) -> tuple[int | None, ...]:
         return tuple(input_shape[1])
