@@ -12,19 +12,28 @@ import os
 from typing import Any
 
 import keras
+from keras import tree
 
 from keras_sbn.adaptation.profile import PROFILE_NAME, ProfileNetwork
 from keras_sbn.contexts.states import lineage_of, version_of
 from keras_sbn.contexts.table import Table
 from keras_sbn.extras import import_extra
+from keras_sbn.graph.steps import is_graph
 
 
 def export(
     table: Table, path: str | os.PathLike, format: str, profile_input: bool, **options: Any
 ) -> None:
     network = ProfileNetwork(table) if profile_input else table.network
-    if profile_input and options.get("input_signature") is None:
-        options["input_signature"] = network.input_signature()
+    # Keras's own signature would take a profile's axis for a batch, and needs an earlier call.
+    if options.get("input_signature") is None and profile_input:
+        specs = _specs(table.contexts.data_inputs)
+        profile = keras.InputSpec(shape=(network.size,), dtype="float32", name=PROFILE_NAME)
+        is_dict = isinstance(specs, dict)
+        specs = {**specs, PROFILE_NAME: profile} if is_dict else [*tree.flatten(specs), profile]
+        options["input_signature"] = [specs]
+    elif options.get("input_signature") is None and is_graph(network):
+        options["input_signature"] = [_specs(network.input)]
     network.export(path, format, **options)
     if format != "onnx":
         return
@@ -40,6 +49,12 @@ def export(
     onnx.save(graph, os.fspath(path))
 
 
+def _specs(inputs: Any) -> Any:
+    return tree.map_structure(
+        lambda x: keras.InputSpec(shape=(None, *x.shape[1:]), dtype=x.dtype, name=x.name), inputs
+    )
+
+
 def _name_version_check(graph: Any) -> None:
     """onnxruntime's error gives only the name of the node that fails, so that must tell why."""
     of_profile, of_rows = {PROFILE_NAME}, {x.name for x in graph.input} - {PROFILE_NAME}
@@ -52,7 +67,7 @@ def _name_version_check(graph: Any) -> None:
 
 def _contexts(table: Table, inputs: list[str]) -> dict[str, Any]:
     ids = table.contexts.ids
-    place = [x is ids for x in keras.tree.flatten(table.contexts.inputs)].index(True)
+    place = [x is ids for x in tree.flatten(table.contexts.inputs)].index(True)
     return {
         "format": 1,
         "names": table.names,

@@ -46,7 +46,7 @@ def _parts(table: Table, k: int) -> list[np.ndarray]:
 
 
 class ProfileNetwork(keras.Model):
-    """The network of `table`, for export. It is called on its inputs with a profile for the ids."""
+    """The network of `table`, for export. It takes a profile, last or by name, and no ids."""
 
     def __init__(self, table: Table) -> None:
         super().__init__(name=table.network.name, autocast=False)
@@ -63,17 +63,6 @@ class ProfileNetwork(keras.Model):
     def size(self) -> int:
         """The length of a profile."""
         return sum(map(math.prod, self._shapes))
-
-    def input_signature(self) -> list[Any]:
-        """Keras's own would take the profile's one axis for a batch."""
-        profile = keras.InputSpec(shape=(self.size,), dtype="float32", name=PROFILE_NAME)
-        specs = tree.map_structure(
-            lambda x: keras.InputSpec(shape=(None, *x.shape[1:]), dtype=x.dtype, name=x.name),
-            self._table.contexts.data_inputs,
-        )
-        if isinstance(specs, dict):
-            return [{**specs, PROFILE_NAME: profile}]
-        return [[*tree.flatten(specs), profile]]
 
     def call(self, inputs: Any) -> Any:
         contexts = self._table.contexts

@@ -12,7 +12,7 @@ from keras_sbn.contexts.custom_layers import ScopedBatchNormalization, WithConte
 from keras_sbn.contexts.id_input import context_of, find_id_inputs, find_readers, in_use
 from keras_sbn.contexts.rewriting import ContextRewriter
 from keras_sbn.contexts.table import table_of
-from keras_sbn.graph.copying import custom_objects
+from keras_sbn.graph.copying import copy_model, custom_objects
 from keras_sbn.graph.edited import Edited, Removed
 from keras_sbn.graph.finding import check_not_overridden, describe, find_layers
 from keras_sbn.graph.inlining import inline, origin
@@ -168,19 +168,20 @@ def _seed_norm(old: SBN, new: layers.BatchNormalization, context: int) -> None:
 
 
 def _stock_dense(dense: layers.Dense, head: ContextHead, context: int) -> Callable[..., Any]:
-    """One layer with the logits of both. It has a bias unless it would be zero and new."""
+    """One layer with the logits of both, or a copy of `dense` if the context has no classifier."""
     trust, kernel, bias = (to_host(x)[context] for x in (head.trust, head.kernel, head.bias))
-    if dense.quantization_mode is not None:
+    if not (trust or kernel.any() or bias.any()):
+        new = copy_model(dense)
+    elif dense.quantization_mode is not None:
         raise ValueError(f"Layer {describe(dense)} is quantized. Fold first, and then quantize.")
-    config = {key: x for key, x in dense.get_config().items() if not key.startswith("lora")}
-    config |= {"activation": head.activation, "use_bias": dense.use_bias or bool(bias.any())}
-    with custom_objects(dense):
-        new = layers.Dense.from_config(config)
-    new.activity_regularizer = head.activity_regularizer
-    new.build((None, len(kernel)))
-    assign(new.kernel, (1 - trust) * to_host(dense.kernel) + kernel)
-    if new.use_bias:
+    else:
+        config = {key: x for key, x in dense.get_config().items() if not key.startswith("lora")}
+        with custom_objects(dense):
+            new = layers.Dense.from_config(config | {"use_bias": True})
+        new.build((None, len(kernel)))
+        assign(new.kernel, (1 - trust) * to_host(dense.kernel) + kernel)
         assign(new.bias, (1 - trust) * (to_host(dense.bias) if dense.use_bias else 0) + bias)
+    new.activation, new.activity_regularizer = head.activation, head.activity_regularizer
     return lambda features: new(features)  # A layer would be given the head's `trainable`.
 
 

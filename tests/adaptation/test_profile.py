@@ -11,6 +11,7 @@ from numpy.testing import assert_allclose
 from keras_sbn import ContextModel, SupervisedBatchNormalization
 from tests.adaptation.heads import add_user, run_as
 from tests.running import BACKEND
+from tests.test_export import every_runtime
 
 X = np.random.default_rng(0).normal(size=(5, 6, 2)).astype("float32")
 
@@ -89,3 +90,13 @@ def test_one_file_serves_a_later_user_and_reveals_no_earlier_one(build, export, 
         Exception, match="another version or lineage" if export is onnx else "index out of bounds"
     ):
         run(X, model.profile("later"))
+
+
+@every_runtime
+def test_an_export_that_takes_ids_has_each_contexts_classifier(export, tmp_path):
+    stack = [keras.Input((6, 2), name="signal"), layers.Flatten(), layers.Dense(3, "softmax")]
+    model = ContextModel(keras.Sequential(stack), ["ann"])
+    add_user(model, "carl")
+    inputs = [X, model.encode(["carl", None, "ann", "carl", "carl"])]
+    found = export(model.network, tmp_path)(inputs)
+    assert_allclose(found, model.predict_on_batch(inputs), atol=1e-4)
