@@ -80,7 +80,8 @@ def infer(table: Table, x: Any, ids: Tensor) -> Any:
         outputs = table.network(table.contexts.feed(x, ids), training=False)
     if context.all_valid is True:
         return outputs
-    return map_arrays(lambda output: _Blanking()(output, context.valid), outputs)
+    blank = functools.partial(_Blanking(), valid=context.valid)
+    return map_arrays(lambda output: internals.with_its_logits(blank, output), outputs)
 
 
 class _Blanking(keras.Layer):

@@ -145,6 +145,14 @@ def is_saving_legacy_h5() -> bool:
     return "module" not in probe.get_config()["layers"][0]
 
 
+def with_its_logits(function: Callable[[Any], Any], output: Any) -> Any:
+    """`function(output)`, also applied to the logits that TensorFlow's stable losses look for."""
+    result = function(output)
+    if hasattr(output, "_keras_logits"):
+        result._keras_logits = function(output._keras_logits)
+    return result
+
+
 def forget_compiled_steps(model: keras.Model) -> None:
     """Makes `fit`, `evaluate` and `predict` trace the model again."""
     model.train_function = model.test_function = model.predict_function = None
