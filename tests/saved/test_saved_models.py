@@ -16,6 +16,7 @@ from numpy.testing import assert_allclose
 
 from keras_sbn.graph.finding import find_layers
 from tests.running import BACKEND
+from tests.saved import write_head
 from tests.saved.write import INPUTS
 from tests.saved.write_context_model import LATER, LATER_LABELS
 from tests.saved.write_custom_layers import Holder
@@ -80,6 +81,7 @@ def test_format_1_of_a_context_model():
     path, ids = HERE / "context_model_1", np.array([0, 2, 3, 5, 4, 5], "int32")
     model, _ = assert_opens_whole(path, [LATER[:6], ids], LATER_LABELS[:6])
     assert model.rows_seen == {"ann": 96, "cy": 96, "di": 96, 7: 48}
+    assert "head/kernel" not in model.get_context(7)
     assert model.encode(["ann", "cy", "di", 7, None, 7]).tolist() == ids.tolist()
     # The estimator has changed since, but with the file's reference it finds the same classes.
     expected = json.loads(path.with_suffix(".json").read_text())
@@ -90,6 +92,11 @@ def test_format_1_of_a_context_model():
         saved, kept = h5py.File(stream)["vars"], model._knowledge.reference
         for key in "shares", "mean", "variance", "scatter", "usual_variance":
             assert_allclose(getattr(kept, key), saved[key], rtol=0)
+
+
+def test_format_1_of_the_head_and_the_input_norm():
+    model, _ = assert_opens_whole(HERE / "format_1_head", write_head.ROWS, LATER_LABELS[:6])
+    assert [weight.name for weight in model.layers[2].trainable_weights] == []
 
 
 @pytest.mark.one_backend
