@@ -44,6 +44,7 @@ def needs_no_preparation(layer: keras.Layer, inputs: Sequence[Any], kwargs: dict
     return (
         not torch.compiler.is_compiling()
         and kwargs.keys() <= {"training"}
+        and getattr(layer, "_called", False)
         and getattr(layer, "_call_context_args", None) == {"training"}
         and getattr(layer, "_call_has_training_arg", False)
         and all(type(x) is torch.Tensor for x in inputs)

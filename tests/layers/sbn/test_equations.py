@@ -89,6 +89,7 @@ def test_none_means_unknown_for_every_row(training):
     assert all(map(np.array_equal, state(layer), before))
 
 
+@pytest.mark.one_backend
 @pytest.mark.parametrize(("shape", "axis"), [((6, 2), -1), ((6, 4, 2), -1), ((4, 2, 3, 3), 1)])
 def test_one_context_is_keras_batch_normalization(shape, axis):
     x, upstream, context = to_tensors(

@@ -1,5 +1,7 @@
 """The layer as users meet it: in `fit`, `predict` and saved files."""
 
+from functools import partial
+
 import keras
 import numpy as np
 import pytest
@@ -49,7 +51,11 @@ def test_compiled_fit_equals_eager_and_survives_a_bad_id():
         assert_allclose(found, wanted, atol=1e-4)
 
 
-def test_a_bad_id_spares_the_weights_behind_a_backbone_called_for_inference():
+def test_a_bad_id_spares_the_weights_behind_a_backbone_called_for_inference(monkeypatch):
+    if BACKEND == "torch":  # Tracing is what matters here, and the C++ build is slow.
+        import torch
+
+        monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="eager"))
     inputs = [keras.Input((2,)), keras.Input((), dtype="int32")]
     backbone = keras.Model(inputs, trained((6, 2))(inputs))
     model = keras.Model(inputs, keras.layers.Dense(1)(backbone(inputs, training=False)))
