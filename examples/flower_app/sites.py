@@ -69,7 +69,7 @@ def main(grid: Grid, context: Context) -> None:
         timeout=config["timeout"],
         checkpoint=out / "checkpoint.npz",
     )
-    server.run()
+    server.run(validation_freq=config["validation-freq"])
     scores = json.dumps(server.evaluate(), indent=2)
     print(scores)
     (out / "scores.json").write_text(scores)

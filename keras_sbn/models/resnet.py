@@ -77,7 +77,6 @@ def wide_resnet(
             kernel_regularizer=decay,
             ws_gamma=gain,
             name=name,
-            **({"gain_initializer": "ones"} if normalization == "ws" else {}),
         )(x)
 
     def activate(x: Tensor, name: str) -> Tensor:

@@ -76,7 +76,7 @@ def test_real_sites_end_with_the_weights_of_the_simulation(tmp_path):
     }
     # FedBN, so that the second round needs what each site kept from the first.
     changes = {"clients": " ".join(NAMES), "strategy": "fedbn", "rounds": 2, "batch-size": 200}
-    changes |= {"out": str(tmp_path / "server"), "timeout": 300}
+    changes |= {"out": str(tmp_path / "server"), "timeout": 300, "validation-freq": 0}
     flags = " ".join(f"{key}={json.dumps(value)}" for key, value in changes.items())
     with contextlib.ExitStack() as stack:
         stack.enter_context(serving("flower-superlink", link, folder=tmp_path, env=env))
