@@ -125,7 +125,7 @@ def test_every_op_of_a_training_step_has_a_gpu_kernel():
     tf.function(tf.sin, jit_compile=True)(1.0)  # XLA registers its kernels on first use.
     if not tf.test.is_built_with_cuda():
         pytest.skip("this build of TensorFlow has no GPU kernels")
-    assert not lacking("XLA_GPU_JIT")
+    assert lacking("XLA_GPU_JIT") <= {"DisableCopyOnRead"}  # A trace for XLA has none.
     assert not lacking("GPU", "DEFAULT")
     # TensorFlow keeps int32 variables on the host, where XLA on a GPU cannot reach them.
     assert "int32" not in {v.dtype for v in [*model.variables, *model.optimizer.variables]}

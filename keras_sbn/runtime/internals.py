@@ -22,11 +22,16 @@ def is_inferring_shapes() -> bool:
 
 
 def can_assign_in_place() -> bool:
-    """False where a `keras.StatelessScope` or torch's compiler must see what is assigned."""
+    """False where a `keras.StatelessScope` or a compiler must see what is assigned."""
     if keras.backend.backend() == "torch":
         import torch
 
         if torch.compiler.is_compiling():
+            return False
+    elif keras.backend.backend() == "tensorflow":
+        import tensorflow as tf
+
+        if tf.__internal__.get_enclosing_xla_context() is not None:
             return False
     with keras.StatelessScope(initialize_variables=False) as scope:
         return getattr(scope, "original_scope", True) is None
