@@ -59,6 +59,7 @@ class ScopedBatchNormalization(SupervisedBatchNormalization):
             raise ValueError(
                 f"Layer '{self.name}' gets its context from the model that `convert` returned, "
                 "but was called outside that model. Call the model, or the layer on `[x, context]`."
+                " On TensorFlow, `keras.remat` must not enclose it within a custom `call`."
             )
         return [inputs, _scope.context]
 

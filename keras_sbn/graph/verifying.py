@@ -17,6 +17,7 @@ from keras_sbn.runtime import internals
 from keras_sbn.runtime.interception import around, intercept
 
 _ROWS = 2
+_FREE_SIZE = 32  # Even, so it is never taken for the batch size.
 
 
 def check_copy(
@@ -80,6 +81,9 @@ def without_batch_axis(model: keras.Model, layers: Sequence[Layer]) -> list[Laye
             moved[watched[layer]] = True
         return call(*args, **kwargs)
 
+    def with_sizes(x: KerasTensor) -> KerasTensor:
+        return KerasTensor((rows, *(size or _FREE_SIZE for size in x.shape[1:])), x.dtype)
+
     # Tracing would build in the original what only a call reaches.
     is_built = all(layer.built for layer in sublayers(model))
     copy = (lambda layer: layer) if is_built else Copier(model)
@@ -88,8 +92,7 @@ def without_batch_axis(model: keras.Model, layers: Sequence[Layer]) -> list[Laye
         inputs = input_specs(model)
         sizes = {size for x in tree.flatten(inputs) for size in x.shape}
         rows = next(size for size in itertools.count(11, 2) if size not in sizes)
-        inputs = tree.map_structure(lambda x: KerasTensor((rows, *x.shape[1:]), x.dtype), inputs)
-        _Traced(traced).compute_output_spec(inputs)
+        _Traced(traced).compute_output_spec(tree.map_structure(with_sizes, inputs))
     return list(moved)
 
 
