@@ -184,7 +184,8 @@ class FlowerServer(Federation):
 
     def _find(self, names: list[str]) -> None:
         """Looks for the nodes of these sites. A site that restarts may come back as a new node."""
-        deadline, asked = time.monotonic(), set()
+        deadline = time.monotonic()
+        asked: set[int] = set()
         if not self._has_waited:  # for all, also those that a later round is the first to choose
             deadline, names = deadline + self._timeout, self._settings["clients"]
         while True:
