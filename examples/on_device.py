@@ -64,7 +64,8 @@ def serving(model: keras_sbn.ContextModel, folder: Path) -> Iterator[Callable[..
 def run(data: Data, fold: int, epochs: int, more_epochs: int, labels: int, folder: Path) -> None:
     held_out = np.unique(data.subject)[fold::3]
     known = data.where(~np.isin(data.subject, held_out))
-    users = np.intersect1d(held_out, data.subject[data.session > 0]).tolist()
+    in_both = np.intersect1d(data.subject[data.session == 0], data.subject[data.session > 0])
+    users = np.intersect1d(held_out, in_both).tolist()
     later = {user: data.where((data.subject == user) & (data.session > 0)) for user in users}
 
     def show(title: str, predict: Callable[[str, np.ndarray], Any]) -> None:
