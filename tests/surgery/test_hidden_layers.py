@@ -503,7 +503,7 @@ def test_a_norm_in_a_recurrent_cell_predicts_as_before():
     assert_close(run(convert(model, 3), [x, IDS]), run(model, x))
 
 
-@pytest.mark.skipif(BACKEND == "tensorflow", reason="recomputes without the context, and raises")
+@pytest.mark.skipif(BACKEND != "torch", reason="training such a layer raises on the others")
 def test_a_recomputed_norm_gets_the_context_of_its_own_call():
     class Recomputed(Residual):
         def call(self, x, training=None):
