@@ -31,7 +31,9 @@ def make_fit(kind: str, network: str) -> Callable[..., Any]:
     random, model = np.random.default_rng(0), NETWORKS[network]()
     x = random.normal(size=(ROWS, *model.input_shape[1:])).astype("float32")
     y, ids = random.integers(CLASSES, size=ROWS), random.permutation(ROWS) % CONTEXTS
-    data, held, names, held_names = x, x[::10], {}, {}
+    data: Any = x
+    held: Any = x[::10]
+    names, held_names = {}, {}
     if kind == "ContextModel":
         model = keras_sbn.ContextModel(model, range(CONTEXTS))
         names, held_names = {"context": ids}, {"validation_context": ids[::10]}

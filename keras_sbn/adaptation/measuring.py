@@ -95,8 +95,8 @@ class Measuring:
             rows = total(backend.ones_like(count[:, :1]))
             found[layer].append((rows[:, 0], values[:, 0], mean, variance))
             slope, beta = slope_and_beta(layer, variance, contexts)
-            line = (backend.gather(part, own) for part in (slope, beta - mean * slope))
-            return backend.scale_and_shift(x, *line, layer.axis)
+            slope, shift = (backend.gather(part, own) for part in (slope, beta - mean * slope))
+            return backend.scale_and_shift(x, slope, shift, layer.axis)
 
         with watch(stand_in):
             self._table.network(inputs, training=False)

@@ -59,8 +59,8 @@ def normalize_known(table: Table, layer: SBN, x: Tensor, ids: Tensor, _: Any) ->
     # The lines are worked out by context or by row, whichever are fewer.
     if isinstance(x.shape[0], int) and layer.num_contexts < x.shape[0]:
         slope, beta = slope_and_beta(layer, variance, None)
-        line = (backend.gather(part, ids) for part in (slope, beta - mean * slope))
-        return backend.scale_and_shift(x, *line, layer.axis)
+        slope, shift = (backend.gather(part, ids) for part in (slope, beta - mean * slope))
+        return backend.scale_and_shift(x, slope, shift, layer.axis)
     slope, beta = slope_and_beta(layer, backend.gather(variance, ids), ids)
     return backend.scale_and_shift(x, slope, beta - backend.gather(mean, ids) * slope, layer.axis)
 
@@ -80,7 +80,8 @@ def infer(table: Table, x: Any, ids: Tensor) -> Any:
         outputs = table.network(table.contexts.feed(x, ids), training=False)
     if context.all_valid is True:
         return outputs
-    blank = functools.partial(_Blanking(), valid=context.valid)
+    blanking: Any = _Blanking()
+    blank = functools.partial(blanking, valid=context.valid)
     return map_arrays(lambda output: internals.with_its_logits(blank, output), outputs)
 
 

@@ -45,7 +45,7 @@ class TrainingRows:
 
 
 def make_batches(
-    given: Batch, pooled: int, seed: int | None, options: dict[str, Any]
+    given: Batch, pooled: int | None, seed: int | None, options: dict[str, Any]
 ) -> ContextBatches:
     """Takes over those of the `options` of `fit` that Keras applies only to arrays."""
     data = (*given, as_arrays(options.pop("sample_weight", None)))

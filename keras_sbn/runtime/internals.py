@@ -181,7 +181,8 @@ def track_loss(model: keras.Model, x: Any, y: Any, predictions: Any, weights: An
 def metrics_of_this_process(model: keras.Model) -> contextlib.AbstractContextManager[None]:
     """Within the block, `get_metrics_result` does not add up over torch's processes."""
     *_, plain = (c for c in type(model).__mro__ if "get_metrics_result" in vars(c))
-    return patched(model, "get_metrics_result", functools.partial(plain.get_metrics_result, model))
+    own = functools.partial(vars(plain)["get_metrics_result"], model)
+    return patched(model, "get_metrics_result", own)
 
 
 def compile_arguments(model: keras.Model) -> dict[str, Any]:

@@ -153,11 +153,11 @@ def normalize_blocks(
     """Batch normalization of each block of rows. The kernel sees the blocks as more channels."""
     x = x.movedim(axis, -1)
     size = blocks, x.shape[-1]
-    affine = (
-        torch.as_tensor(v, dtype=x.dtype, device=x.device).expand(size) for v in (scale, shift)
+    # The kernel's backward pass misreads a weight that is only expanded.
+    weight, bias = (
+        torch.as_tensor(v, dtype=x.dtype, device=x.device).expand(size).contiguous().view(-1)
+        for v in (scale, shift)
     )
     wide = x.reshape(blocks, -1, size[1]).transpose(0, 1).contiguous().flatten(1)
-    y = torch.batch_norm(
-        wide, *(v.contiguous().view(-1) for v in affine), None, None, True, 0.0, epsilon, False
-    )
+    y = torch.batch_norm(wide, weight, bias, None, None, True, 0.0, epsilon, False)
     return y.unflatten(1, size).transpose(0, 1).reshape(x.shape).movedim(-1, axis)
