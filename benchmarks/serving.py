@@ -30,7 +30,7 @@ def build_model(contexts: int) -> keras_sbn.ContextModel:
     rng = np.random.default_rng(0)
     model = keras_sbn.ContextModel(keras_sbn.models.sensor_cnn(SHAPE, CLASSES), ["user 0"])
     state = model.get_context("user 0")
-    states = {}
+    states: dict[str | int, dict[str, np.ndarray]] = {}
     for user in range(1, contexts):  # Adapting each would only take longer.
         means = (k for k in state if k.endswith("moving_mean") and not k.startswith("pooled"))
         shifted = {k: state[k] + rng.normal(0, 0.1, state[k].shape) for k in means}
