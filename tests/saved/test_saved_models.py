@@ -19,6 +19,7 @@ from tests.running import BACKEND
 from tests.saved import write_head
 from tests.saved.write import INPUTS
 from tests.saved.write_context_model import LATER, LATER_LABELS
+from tests.saved.write_context_model_2 import ASKED
 from tests.saved.write_custom_layers import Holder
 from tests.saved.write_training import IMAGES, LABELS, SIGNALS
 
@@ -92,6 +93,23 @@ def test_format_1_of_a_context_model():
         saved, kept = h5py.File(stream)["vars"], model._knowledge.reference
         for key in "shares", "mean", "variance", "scatter", "usual_variance":
             assert_allclose(getattr(kept, key), saved[key], rtol=0)
+
+
+def test_format_2_of_a_context_model():
+    path, ids = HERE / "context_model_2", np.array([0, 5, 5, 6, 4, 6], "int32")
+    model, _ = assert_opens_whole(path, [LATER[:6], ids], LATER_LABELS[:6])
+    expected = json.loads(path.with_suffix(".json").read_text())
+    assert model.encode(ASKED).tolist() == ids.tolist()
+    assert (model.lineage, model.version) == (expected["lineage"], expected["version"])
+    assert model.get_context(7)["head/label_counts"].any()
+    assert_allclose(model.profile(7), expected["profile"], atol=1e-5)
+    model.set_context("again", expected["state"])
+    assert set(model.stale_contexts) == {"stale", "again"}
+    assert_allclose(model.profile("again"), model.profile("stale"), atol=1e-5)
+    # Only a reference that was read whole adapts as the saved one did.
+    model.adapt(LATER, "later")
+    found = model.predict(LATER[:6], context="later", verbose=0)
+    assert_allclose(found, expected["later"], atol=5e-3)
 
 
 def test_format_1_of_the_head_and_the_input_norm():
