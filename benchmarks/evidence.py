@@ -3,7 +3,8 @@
     python -m benchmarks.evidence --data DATA --results RESULTS [emg hapt ...]
 
 Each data set and seed is saved in RESULTS as it finishes, and is not run again. Within a data
-set, every method has the same network, optimizer and number of steps, and none was tuned.
+set, every method has the same network, optimizer and number of steps, and none was tuned,
+except for the rate of `bn+finetune`.
 """
 
 import argparse
@@ -40,6 +41,7 @@ class Case(NamedTuple):
     epochs: int
     batch_size: int = 128
     scoring: str | None = None
+    labels_per_class: int | None = None
 
 
 def read(path: Path, shuffled: bool = False) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -64,6 +66,11 @@ def mlp(features: int, outputs: int, *tail: keras.Layer) -> keras.Model:
 def sensors(file: str, epochs: int, folder: Path) -> Case:
     x, y, contexts = read(folder / file)
     return Case(models.sensor_cnn(x.shape[1:], 6), x, y, contexts, 3, epochs)
+
+
+def labelled(make_network: Callable[..., keras.Model], folder: Path) -> Case:
+    x, y, contexts = read(folder / "uci_emg.npz")
+    return Case(make_network(x.shape[1:], 6), x, y, contexts, 3, 30, labels_per_class=5)
 
 
 def gas(folder: Path, shuffled: bool = False) -> Case:
@@ -92,6 +99,8 @@ def digits(folder: Path) -> Case:
 
 CASES: dict[str, Callable[[Path], Case]] = {
     "emg": partial(sensors, "uci_emg.npz", 30),
+    "emg-labels": partial(labelled, models.band_power_net),
+    "emg-labels-cnn": partial(labelled, models.sensor_cnn),
     "hapt": partial(sensors, "hapt.npz", 12),
     "gas": gas,
     "gas-shuffled": partial(gas, shuffled=True),
@@ -113,17 +122,19 @@ def make_study(case: Case, seeds: int) -> Study:
     return Study(
         case.network, case.x, case.y, case.contexts, cv=cv, scoring=case.scoring,
         seeds=seeds, epochs=case.epochs, batch_size=case.batch_size,
+        labels_per_class=case.labels_per_class,
     )  # fmt: skip
 
 
 def trial(study: Study, seed: int, path: Path) -> Trial:
     """One seed's predictions, from `path` if they are there already."""
     if not path.exists():
-        rows, predictions, _ = study.run(seed)
+        rows, predictions, rates = study.run(seed)
         with replacing(path) as temporary:
-            np.savez(temporary, allow_pickle=False, rows=rows, **predictions)
+            np.savez(temporary, allow_pickle=False, rows=rows, rates=rates, **predictions)
     with np.load(path) as saved:
-        return Trial(saved["rows"], {m: saved[m] for m in study.methods})
+        predictions = {m: saved[m] for m in study.methods}
+        return Trial(saved["rows"], predictions, tuple(saved["rates"].tolist()))
 
 
 def gain_from_advice(outcomes: Outcomes) -> float:
