@@ -1,13 +1,15 @@
-"""Trains on some subjects' hand gestures, and adapts to the others from unlabelled rows.
+"""Trains on some subjects' hand gestures, and adapts to the others with few labels or none.
 
-Every third subject is held out in turn. Each is adapted to on its first session and scored on its
-second, beside the same network with batch normalization (BN). Without --data, UCI's "EMG data for
-gestures" is downloaded.
+Every third subject is held out in turn, gives rows of its first session, and is scored on its
+second. LDA, and pyRiemann if it is installed, get the same rows. Without --data, UCI's "EMG data
+for gestures" is downloaded.
 """
 
 import argparse
+import sys
+from collections import defaultdict
+from importlib.util import find_spec
 from pathlib import Path
-from typing import NamedTuple
 
 import keras
 import numpy as np
@@ -15,65 +17,62 @@ import numpy as np
 import keras_sbn
 from keras_sbn.extras import import_extra
 
-BATCH_SIZE = 128
-FOLDS = 3
-METHODS = {"bn": "BN", "before": "ContextModel, before adapt", "after": "ContextModel, after adapt"}
+sys.path.append(str(Path(__file__).parents[1]))
+from benchmarks import peers, protocol
+from benchmarks.protocol import BATCH_SIZE, Data
 
-
-class Data(NamedTuple):
-    x: np.ndarray
-    y: np.ndarray
-    subject: np.ndarray
-    session: np.ndarray
-
-    def where(self, rows: np.ndarray) -> "Data":
-        return Data(*(column[rows] for column in self))
+OURS = "ContextModel"
+# Each subject's accuracy, by method and by the labels of each class.
+Scores = dict[str, dict[int, list[float]]]
 
 
 def load(path: Path | None) -> Data:
     if path is not None and path.suffix == ".npz":
-        with np.load(path) as file:
-            data = dict(file)
-    else:
-        data = vars(keras_sbn.datasets.load_emg_gestures(path))
-    x = data["x"].astype("float64")
-    x = (x - x.mean(axis=(0, 1))) / x.std(axis=(0, 1))
-    subject = data["context_names"][data["context"]]
-    return Data(x.astype("float32"), data["y"], subject, data["session"])
+        return protocol.load(path)
+    emg = keras_sbn.datasets.load_emg_gestures(path)
+    x = (emg.x - emg.x.mean(axis=(0, 1))) / emg.x.std(axis=(0, 1))
+    return Data(x.astype("float32"), emg.y, emg.context, emg.session, owner=emg.context)
 
 
-def train(data: Data, steps: int, seed: int, by_subject: bool) -> keras.Model:
-    keras.utils.set_random_seed(seed)
-    data = data.where(np.random.default_rng(seed).permutation(len(data.x)))
-    model = keras_sbn.models.sensor_cnn(data.x.shape[1:], int(data.y.max()) + 1)
-    context = {}
-    if by_subject:
-        model = keras_sbn.ContextModel(model, contexts=np.unique(data.subject))
-        context = {"context": data.subject}
-    batches = -(-len(data.x) // BATCH_SIZE)
-    epochs = max(round(steps / batches), 1)
-    rate = keras.optimizers.schedules.CosineDecay(5e-3, epochs * batches)
+def train(data: Data, steps: int) -> keras_sbn.ContextModel:
+    network = keras_sbn.models.band_power_net(data.x.shape[1:], int(data.y.max()) + 1)
+    model = keras_sbn.ContextModel(network, contexts=np.unique(data.context))
+    epochs = protocol.epochs(data, steps)
+    rate = keras.optimizers.schedules.CosineDecay(5e-3, epochs * -(-len(data.y) // BATCH_SIZE))
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
     model.compile(keras.optimizers.AdamW(rate, weight_decay=1e-2), loss)
-    model.fit(data.x, data.y, BATCH_SIZE, epochs, verbose=0, **context)
+    model.fit(data.x, data.y, context=data.context, batch_size=BATCH_SIZE, epochs=epochs, verbose=0)
     return model
 
 
-def accuracy(model: keras.Model, data: Data, **context: str | None) -> float:
-    logits = model.predict(data.x, BATCH_SIZE, verbose=0, **context)
-    return 100 * float(np.mean(logits.argmax(axis=1) == data.y))
+def measure(data: Data, steps: int) -> Scores:
+    scores: Scores = defaultdict(lambda: defaultdict(list))
+    rivals = [name for name in peers.PEERS if name != "pyRiemann" or find_spec("pyriemann")]
+    for fold in range(protocol.FOLDS):
+        known, held_out = protocol.split(data, fold)
+        model = train(known, steps)
+        for subject, first, later in protocol.new_contexts(held_out):
+            for count in peers.COUNTS:
+                x, y = peers.given(first, count)  # y is None for a count of 0.
+                model.adapt(x, context=subject, y=y)
+                logits = model.predict(later.x, context=subject, batch_size=BATCH_SIZE, verbose=0)
+                scores[OURS][count].append(100 * np.mean(logits.argmax(axis=1) == later.y))
+        for name, by_count in peers.scores(known, held_out, peers.COUNTS, rivals).items():
+            for count, by_subject in by_count.items():
+                scores[name][count] += by_subject.values()
+    return scores
 
 
-def plot(scores: dict[str, dict[str, float]], path: Path) -> None:
-    figure = import_extra("matplotlib.figure", "plot").Figure((8, 3.2), layout="constrained")
-    axes, places = figure.subplots(), np.arange(len(scores))
-    names = sorted(scores, key=lambda name: scores[name]["bn"])
-    columns = {method: [scores[name][method] for name in names] for method in METHODS}
-    axes.vlines(places, columns["bn"], columns["after"], color="0.75", zorder=0)
-    for (method, label), style in zip(METHODS.items(), ["k_", "C1x", "C0o"], strict=True):
-        axes.plot(places, columns[method], style, label=f"{label}: {np.mean(columns[method]):.1f}%")
-    axes.set_xticks(places, [name.removeprefix("subject_") for name in names], fontsize=7)
-    axes.set(xlabel="Subject that training never saw", ylabel="Accuracy, %")
+def plot(scores: Scores, path: Path) -> None:
+    figure = import_extra("matplotlib.figure", "plot").Figure((7, 3.6), layout="constrained")
+    axes = figure.subplots()
+    for (name, by_count), marker in zip(scores.items(), "os^D", strict=False):
+        places = [peers.COUNTS.index(count) for count in by_count]
+        means = [np.mean(accuracies) for accuracies in by_count.values()]
+        axes.plot(places, means, marker=marker, label=name, linewidth=3 if name == OURS else 1.2)
+    axes.set_xticks(range(len(peers.COUNTS)), [n or "none (one session)" for n in peers.COUNTS])
+    axes.set(xlabel="Labelled windows of each class", ylabel="Accuracy on new subjects, %")
+    axes.grid(axis="y", alpha=0.3)
     axes.legend(loc="lower right")
     figure.savefig(path, dpi=110)
 
@@ -82,7 +81,7 @@ def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, help="the archive, its folder, or an .npz of windows")
     parser.add_argument("--picture", type=Path, default="new_subjects.png", help="%(default)s")
-    parser.add_argument("--steps", type=int, default=900, help="default: %(default)s")
+    parser.add_argument("--steps", type=int, default=protocol.STEPS, help="default: %(default)s")
     parser.add_argument("--seed", type=int, default=0, help="default: %(default)s")
     args = parser.parse_args(argv)
     if args.steps < 1 or args.seed < 0:
@@ -92,32 +91,14 @@ def main(argv: list[str] | None = None) -> None:
     try:
         import_extra("matplotlib.figure", "plot")
         data = load(args.data)
-    except KeyError as error:
-        parser.error(f"{args.data} lacks the array {error}")
-    except (ImportError, OSError, ValueError) as error:
+    except (ImportError, KeyError, OSError, ValueError) as error:
         parser.error(str(error))
-    subjects = np.unique(data.subject)
-    scored = np.intersect1d(data.subject[data.session == 0], data.subject[data.session > 0])
-    if len(subjects) < FOLDS or not len(scored):
-        parser.error(f"need {FOLDS} subjects, some with two sessions, got {subjects.tolist()}")
+    if len(np.unique(data.owner)) < protocol.FOLDS or not any(protocol.new_contexts(data)):
+        parser.error(f"need {protocol.FOLDS} subjects, some with two sessions")
 
-    print(f"{'Accuracy, %':<12}", *(f"{method:>7}" for method in METHODS))
-    scores = {}
-    for fold in range(FOLDS):
-        known = data.where(~np.isin(data.subject, subjects[fold::FOLDS]))
-        bn = train(known, args.steps, args.seed, by_subject=False)
-        model = train(known, args.steps, args.seed, by_subject=True)
-        for name in np.intersect1d(subjects[fold::FOLDS], scored).tolist():
-            own = data.where(data.subject == name)
-            later = own.where(own.session > 0)
-            model.adapt(own.x[own.session == 0], context=name)  # no labels
-            scores[name] = {
-                "bn": accuracy(bn, later),
-                "before": accuracy(model, later, context=None),
-                "after": accuracy(model, later, context=name),
-            }
-            print(f"{name:<12}", *(f"{x:7.1f}" for x in scores[name].values()), flush=True)
-    print(f"{'mean':<12}", *(f"{np.mean([s[m] for s in scores.values()]):7.1f}" for m in METHODS))
+    keras.utils.set_random_seed(args.seed)
+    scores = measure(data, args.steps)
+    print(peers.table(scores))
     plot(scores, args.picture)
     print(f"Wrote {args.picture}")
 
