@@ -90,11 +90,20 @@ def completed(saved: Checkpoint, weights: Weights, path: Path) -> Checkpoint:
         local = {name: kept | state for name, state in saved.local.items()}
         saved = replace(saved, weights=saved.weights | initial, local=local)
     if fault := mismatch(saved.weights, weights.variables):
-        advice = " Check `all_convolutions` too." if strategy.name == "fedwon" else ""
+        advice = (
+            " One with plain 1D or 3D convolutions needs `all_convolutions=False`."
+            if strategy.name == "fedwon"
+            else ""
+        )
         raise ValueError(
             f"`model` must be built like the one in {path}, but its model is another: "
             f"{fault}.{advice}"
         )
+    if not saved.data:  # Files from before they knew their data convolved such filters with zeros.
+        for arrays in saved.weights, *saved.local.values():
+            for key in arrays.keys() & weights.layers.keys():
+                if key.endswith(".0") and getattr(weights.layers[key], "has_single_weights", False):
+                    arrays[key] = np.zeros_like(arrays[key])
     expected = {key: value for key, value in saved.weights.items() if key not in shared}
     for name, state in saved.local.items():
         if fault := mismatch({k: v for k, v in state.items() if k != PENDING}, expected):

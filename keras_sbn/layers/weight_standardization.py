@@ -38,7 +38,6 @@ class WeightStandardized(keras.layers.Layer):
     # How many of the kernel's last axes tell one filter from another.
     filter_axes: ClassVar[int] = 1
     lora_enabled = False
-    _is_loading = False
 
     def __init__(
         self,
@@ -66,20 +65,26 @@ class WeightStandardized(keras.layers.Layer):
     def build(self, input_shape: tuple[int | None, ...]) -> None:
         super().build(input_shape)
         shape = tuple(self.kernel.shape)
-        if math.prod(shape[: -self.filter_axes]) == 1 and not self._is_loading:
-            raise ValueError(
-                f"Each filter of {type(self).__name__} '{self.name}' has a single weight, which "
-                "standardizes to 0, so the layer would ignore its input. Use "
-                f"`{self.stock_class.__name__}` here. Received: kernel_size={self.kernel_size} "
-                "and one input channel per filter"
-            )
         if self.use_gain:
             filters = math.prod(shape[-self.filter_axes :])
             self.gain = self.add_weight((filters,), self.gain_initializer, name="gain")
 
-    def build_from_config(self, config: dict[str, Any]) -> None:
-        self._is_loading = True  # A saved layer opens even if its filters have a single weight.
-        super().build_from_config(config)
+    @property
+    def has_single_weights(self) -> bool:
+        """Whether each filter is one weight. It would standardize to 0, so it is only scaled."""
+        return math.prod(self.kernel.shape[: -self.filter_axes]) == 1
+
+    def save_own_variables(self, store: Any) -> None:
+        super().save_own_variables(store)
+        if self.has_single_weights:
+            store["only_scaled"] = True
+
+    def load_own_variables(self, store: Any) -> None:
+        keys = set(store.keys())
+        values = {key: store[key] for key in keys - {"only_scaled"}}
+        if self.built and self.has_single_weights and "only_scaled" not in keys:
+            values["0"] = ops.zeros(self.kernel.shape)  # The file's layer convolved with zeros.
+        super().load_own_variables(values)
 
     def add_weight(self, *args: Any, **kwargs: Any) -> keras.Variable:
         # Under mixed precision a filter is rounded after it is standardized, not before.
@@ -125,6 +130,8 @@ class WeightStandardized(keras.layers.Layer):
     def _standardize(self, kernel: Tensor) -> Tensor:
         dtype = "float64" if self.variable_dtype == "float64" else "float32"
         scale = self.gamma if self.gain is None else self.gamma * ops.cast(self.gain, dtype)
+        if self.has_single_weights:
+            return ops.reshape(ops.reshape(ops.cast(kernel, dtype), (-1,)) * scale, kernel.shape)
         return standardize_kernel(ops.cast(kernel, dtype), scale, self.epsilon, self.filter_axes)
 
 
@@ -176,7 +183,7 @@ class WSConv2D(WSConv, keras.layers.Conv2D):
 
     Under mixed precision, filters are standardized in float32 and then rounded. A LoRA update is
     added before standardizing, and Keras rounds that sum first. `gain` and `bias` stay trainable
-    under LoRA. A filter of one weight would standardize to 0, and is refused.
+    under LoRA. A filter of one weight would standardize to 0, so it is only scaled.
 
     Args:
         *args: `filters`, `kernel_size` and the other arguments of `Conv2D`, also by name.

@@ -1,6 +1,5 @@
 """FedWon's recipe (Zhuang and Lyu): no BN, and convolutions with standardized weights."""
 
-import math
 from typing import Any
 
 import keras
@@ -34,8 +33,8 @@ def to_norm_free(
 
     Kernels, biases and all other weights are copied, but the copy computes another function and
     must be trained. Unless a `gain_initializer` is given, the gains start so that ReLUs and
-    residual blocks about keep the variance. A convolution with a single weight per filter stays as
-    it is. A BN that is an output becomes an `Identity`, which keeps the output's name.
+    residual blocks about keep the variance. A BN that is an output becomes an `Identity`, which
+    keeps the output's name.
 
     Args:
         model: A built model without SBN layers. It is left as it was.
@@ -106,12 +105,7 @@ def to_standardize(model: keras.Model, all_convolutions: bool | None) -> list[la
             )
         all_convolutions = bool(others) or not find_layers(model, layers.Conv2D)
     kinds = _STANDARDIZED if all_convolutions else [layers.Conv2D]
-    return [x for x in found if type(x) in kinds and not _has_single_weights(x)]
-
-
-def _has_single_weights(layer: layers.Layer) -> bool:
-    axes = _STANDARDIZED[type(layer)].filter_axes
-    return layer.built and math.prod(layer.kernel.shape[:-axes]) == 1
+    return [x for x in found if type(x) in kinds]
 
 
 def _standardized(old: layers.Layer, conv_args: dict[str, Any]) -> WeightStandardized:

@@ -196,9 +196,8 @@ def test_bad_arguments(name, value):
 
 
 @pytest.mark.one_backend
-def test_filters_of_one_weight_are_refused_but_a_saved_layer_opens():
-    with pytest.raises(ValueError, match="'lone' has a single weight"):
-        WSConv2D(4, 1, name="lone").build((None, 6, 6, 1))
-    saved = keras.saving.serialize_keras_object(WSConv2D(4, 1))
-    saved["build_config"] = {"input_shape": (None, 6, 6, 1)}
-    assert not numpy(keras.saving.deserialize_keras_object(saved)(X[..., :1])).any()
+def test_filters_of_one_weight_are_only_scaled(tmp_path):
+    model = keras.Sequential([keras.Input((None, None, 1)), layer := WSConv2D(4, 1, gamma=2.0)])
+    model.save(tmp_path / "model.keras")
+    found = keras.saving.load_model(tmp_path / "model.keras")(X[..., :1])
+    np.testing.assert_allclose(numpy(found), 2 * X[..., :1] * numpy(layer.kernel), atol=1e-5)

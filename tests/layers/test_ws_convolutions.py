@@ -89,6 +89,6 @@ def test_mixed_precision_standardizes_before_rounding(case):
 
 
 @pytest.mark.one_backend
-def test_a_depthwise_filter_of_one_weight_is_refused():
-    with pytest.raises(ValueError, match=r"single weight.*Use `DepthwiseConv2D`"):
-        WSDepthwiseConv2D(1).build((None, 4, 4, 3))
+def test_a_depthwise_filter_of_one_weight_is_only_scaled():
+    layer, x = WSDepthwiseConv2D(1, gamma=2.0), np.random.normal(size=(2, 4, 4, 3))
+    np.testing.assert_allclose(numpy(layer(x)), 2 * x * numpy(layer.kernel).ravel(), atol=1e-5)

@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from tests.saved import write_checkpoints
+from keras_sbn import federated
+from tests.saved import write_checkpoints, write_single_weights
 from tests.saved.write_weights import NAMED, PLAIN, SIGNALS, compiled
 
 WEIGHTS, CHECKPOINTS = (Path(__file__).with_name(x) for x in ("weights_1", "checkpoints_1"))
@@ -46,3 +47,14 @@ def test_a_checkpoint_of_each_strategy(strategy, tmp_path):
     run = write_checkpoints.simulation(strategy, path)
     assert len(run.history) == 1
     assert_allclose(write_checkpoints.predictions(run), expected(CHECKPOINTS, strategy), atol=2e-4)
+
+
+def test_filters_of_one_weight_still_give_their_bias():
+    path = Path(__file__).with_name("single_weights_1.json")
+    models = write_single_weights.build(), write_single_weights.build()
+    models[0].optimizer = None
+    models[0].load_weights(path.with_suffix(".weights.h5"))
+    federated.load_weights(models[1], path.with_suffix(".checkpoint"))
+    for model in models:
+        found = model.predict_on_batch(write_single_weights.X)
+        assert_allclose(found, json.loads(path.read_text()), atol=2e-4)

@@ -68,13 +68,15 @@ def test_a_convolution_that_would_lose_its_bn_and_cannot_be_standardized_is_refu
     with pytest.raises(ValueError, match=r"standardized: 'far' .Conv2DTranspose.\. Write"):
         to_norm_free(model)
     result = to_norm_free(model, all_convolutions=True)
-    assert [layer.name for layer in of_kind(result, WeightStandardized)] == ["standardized"]
+    assert [layer.name for layer in of_kind(result, WeightStandardized)] == [
+        "direct",
+        "standardized",
+    ]
 
 
-def test_a_filter_of_one_weight_is_left_as_it_is():
+def test_a_filter_of_one_weight_still_passes_its_input_on():
     model = chain(layers.Conv2D(3, 1), BN(), layers.Conv2D(2, 1), shape=(4, 4, 1))
     result = to_norm_free(model)
-    assert [type(layer) for layer in result.layers[1:]] == [layers.Conv2D, WSConv2D]
     assert run(result, X[..., :1]).std(axis=0).min() > 0.01
 
 
