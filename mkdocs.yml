@@ -14,9 +14,9 @@ exclude_docs: |
 nav:
   - Tutorial: index.md
   - How to:
+      - The layers in your own model: own-model.md
       - New subjects and streams: new-subjects.md
       - A pretrained model: pretrained.md
-      - The layers in your own model: own-model.md
       - Does it help on my data?: compare.md
       - No context labels: kmeans.md
       - AdaMatch: adamatch.md

@@ -12,7 +12,6 @@ import keras_sbn
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-FIRST_PAGES = ("README.md", "index.md")  # Their snippets run on every backend.
 MODULES = (keras_sbn, keras_sbn.models, keras_sbn.datasets, keras_sbn.federated)
 PUBLIC = {
     f"{module.__name__}.{name}": getattr(module, name)
@@ -28,7 +27,7 @@ LAYERS = [
 
 
 def snippets(text):
-    """The `python` blocks. One that cannot run in a test is fenced as `py`."""
+    """The `python` blocks."""
     blocks = re.findall(r"^ *```python\n(.*?)^ *```", text, re.MULTILINE | re.DOTALL)
     return [textwrap.dedent(block) for block in blocks]
 
@@ -47,7 +46,8 @@ def _in_a_scratch_folder(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     "page",
     [
-        pytest.param(p, id=p.name, marks=[] if p.name in FIRST_PAGES else pytest.mark.one_backend)
+        # The README's snippets run on every backend.
+        pytest.param(p, id=p.name, marks=[] if p == PAGES[0] else pytest.mark.one_backend)
         for p in PAGES
         if snippets(p.read_text("utf-8"))
     ],
@@ -91,7 +91,8 @@ def test_links(page):
 def test_every_page_and_public_module_is_listed():
     readme, reference = (path.read_text("utf-8") for path in (PAGES[0], ROOT / "docs/reference.md"))
     assert [page.name for page in PAGES[1:] if f"docs/{page.name}" not in readme] == []
-    assert [m.__name__ for m in MODULES if f"::: {m.__name__}\n" not in reference] == []
+    modules = (*MODULES, keras_sbn.layers, keras_sbn.callbacks, keras_sbn.optimizers)
+    assert [m.__name__ for m in modules if f"::: {m.__name__}\n" not in reference] == []
     # mkdocstrings takes a function that is named like its module for that module, and omits it.
     shadowed = [name for name, value in PUBLIC.items() if value.__module__ == name]
     assert [name for name in shadowed if f"::: {name}." not in reference] == []

@@ -2,7 +2,7 @@ import keras
 import numpy as np
 import pytest
 
-from keras_sbn import SupervisedBatchNormalization
+from keras_sbn import SupervisedBatchNormalization, datasets
 
 pytestmark = pytest.mark.one_backend
 
@@ -31,3 +31,19 @@ def test_with_one_norm_the_shared_posterior_is_the_layers_own(example):
         [x, script.shared_posterior(model, x)], verbose=0
     )
     np.testing.assert_allclose(shared, model.predict([x, np.full(8, -1)], verbose=0), atol=1e-4)
+
+
+def test_the_spread_is_the_sample_deviation_over_seeds(example, capsys):
+    example("unknown_context").print_table(["a", "b"], {"bn": [[1, 10], [2, 20], [3, 30]]})
+    assert " ".join(capsys.readouterr().out.split()).endswith("bn 2.0 +- 1.0 20.0 +- 10.0")
+
+
+def test_both_methods_start_from_the_same_kernels(example):
+    data, kernels = datasets.load_simulated_digits(), []
+    for method in ("bn", "sbn"):
+        keras.utils.set_random_seed(0)
+        layers = example("unknown_context").build(method, data).layers
+        kernels.append([layer.kernel.numpy() for layer in layers if hasattr(layer, "kernel")])
+    assert len(kernels[0]) == 5
+    for bn, sbn in zip(*kernels, strict=True):
+        np.testing.assert_array_equal(bn, sbn)
