@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from keras_sbn.adaptation.classifier import Taught
+from keras_sbn.adaptation.classifier import Head, Taught
 from keras_sbn.adaptation.estimator import Estimate, Estimator, Start
 from keras_sbn.adaptation.knowledge import Knowledge
 from keras_sbn.adaptation.reference import Reference
@@ -21,7 +21,7 @@ from keras_sbn.layers.input_normalization import InputNormalization
 from keras_sbn.runtime.host import count_rows, join_rows, take_rows
 from keras_sbn.runtime.sampling import Sample
 from keras_sbn.runtime.streaming import is_data_set
-from keras_sbn.statistics.labels import NO_CLASS, as_arrays, check_labels
+from keras_sbn.statistics.labels import NO_CLASS, as_arrays, check_labels, log_scores
 from keras_sbn.statistics.rows import finite_rows, read_parts
 
 # However large the rows are, `adapt` takes this many without a label, and this many with one.
@@ -99,10 +99,14 @@ def _solved(
     if (found := _estimator(knowledge, x).estimate(x, labels, start)) is None:
         return window, state
     state = _state(knowledge, start, found, labels, window.total)
-    if start.rows > len(labels) and labels.max() < 0:
-        # The classifier that the context came with rests on more rows than the window has yet.
-        stored = knowledge.table.read(start.own)
-        state |= {key: value for key, value in stored.items() if key.startswith("head/")}
+    if start.rows and found.head is not None:
+        # The classifier that the context came with rests on rows that the window does not have.
+        counts, stored = state["head/label_counts"], knowledge.table.read(start.own)
+        share = max(
+            np.mean(counts > 0) * (labels.max() >= 0), len(labels) / (len(labels) + start.rows)
+        )
+        for key in "head/trust", "head/kernel", "head/bias":
+            state[key] = share * state[key] + (1 - share) * stored[key]
     return window.solved(found, report_of(knowledge, name, found, labels), _window_size(x)), state
 
 
@@ -125,12 +129,16 @@ def _estimator(knowledge: Knowledge, x: list[Any]) -> Estimator:
 
 def _start(knowledge: Knowledge, k: int) -> Start:
     """What context `k` has now."""
-    start = Start(k, knowledge.passes.stored(k))
-    if knowledge.table.head is None:
+    table = knowledge.table
+    start = Start(k, knowledge.passes.stored(k), is_pooled=k == table.pooled or not table.rows[k])
+    if table.head is None:
         return start
-    state = knowledge.table.read(k)
-    counts, means = state["head/label_counts"], state["head/label_means"]
-    return start._replace(taught=Taught(counts, means, float(state["head/trust"] * counts.any())))
+    state = table.read(k)
+    trust, kernel, bias, counts, means = (state[f"head/{x.name}"] for x in table.head.weights)
+    if not counts.any():
+        return start._replace(taught=Taught(counts, means))
+    head = Head(float(trust), log_scores(kernel, True), log_scores(bias[None], True)[0])
+    return start._replace(taught=Taught(counts, means, head.trust), head=head)
 
 
 def _state(
@@ -143,10 +151,9 @@ def _state(
     if found.head is not None and start.taught is not None:
         trust, kernel, bias = found.head
         # Logits matter only up to a constant. One unit holds that of class 1 less that of class 0.
-        units = len(state["head/bias"])
+        is_one = len(state["head/bias"]) == 1
         kernel, bias = (
-            x[..., -units:] - (x[..., :1] if units == 1 else x.mean(axis=-1, keepdims=True))
-            for x in (kernel, bias)
+            np.diff(x) if is_one else x - x.mean(-1, keepdims=True) for x in (kernel, bias)
         )
         counts, means, _ = start.taught.with_rows(found.seen.features, labels[found.kept])
         state |= {"head/trust": np.array(trust), "head/kernel": kernel, "head/bias": bias}

@@ -21,6 +21,9 @@ _LEAST_STRAYING = 0.03
 _MOST_INDEPENDENT = 10
 # The error expected of a context's own classifier with many labels, and with none.
 _OWN_ERRORS = (0.03, 0.28)
+# The share of errors from which the shared layer's confusion shows its priors, and the log of a
+# class weight that may be chance.
+_CLEAR_CONFUSION, _CHANCE_WEIGHT = 0.02, 0.2
 # A predicted label is worth this much of a given one, and predicting is repeated so many times.
 _GUESS, _ROUNDS = 0.3, 6
 
@@ -75,6 +78,7 @@ class ClassSums:
         self.rows, self.groups = np.zeros((2, classes, 1 + features))
         # The rows' degrees of freedom, the sampling noise in `between`, and the logits' squares.
         self.totals, self.logits = np.zeros(3), np.zeros(classes)
+        self.confusion = np.zeros((classes, classes))
 
     def add(self, features: np.ndarray, logits: np.ndarray, labels: np.ndarray) -> None:
         """Takes rows of one context. Those of one class among them are a group."""
@@ -87,9 +91,23 @@ class ClassSums:
         extended = np.column_stack([np.ones(len(means)), means])
         self.rows[present] += counts[:, None] * extended
         self.groups[present] += weights[:, None] * extended
+        self.confusion[present] += members @ softmax(logits, axis=1)
         logits = logits - logits.mean(axis=1, keepdims=True)
         self.totals += len(labels) - len(present), (weights / counts).sum(), (logits**2).sum()
         self.logits += logits.sum(axis=0)
+
+    def priors(self) -> np.ndarray:
+        """The class shares that the shared layer acts on, which class or sample weights change.
+
+        A trained bias makes them a fixed point of the layer's confusion. Where that has too few
+        errors to tell, they stay the rows' shares.
+        """
+        counts = self.rows[:, 0]
+        flows = (1 - _CLEAR_CONFUSION) * self.confusion / counts[:, None].clip(min=1)
+        priors = np.linalg.solve(np.eye(len(counts)) - flows.T, counts) * (counts > 0)
+        weights = np.log(priors.clip(min=1e-9) / priors.sum() * counts.sum() / counts.clip(min=1))
+        priors = counts * np.exp(weights - weights.clip(-_CHANCE_WEIGHT, _CHANCE_WEIGHT))
+        return priors / priors.sum()
 
     def classes(self) -> Classes | None:
         """None if no class has two rows that differ in any context."""
@@ -119,11 +137,11 @@ class ClassSums:
 
 
 class Learner:
-    """Solves for one context's classifier, once. `shares` are those of the classes in training."""
+    """Solves for one context's classifier, once. `shares` and `priors` are the reference's."""
 
-    def __init__(self, classes: Classes, shares: np.ndarray) -> None:
+    def __init__(self, classes: Classes, shares: np.ndarray, priors: np.ndarray) -> None:
         self._axes, self._centres, self._straying, self._temperature = classes
-        self._shares = shares
+        self._shares, self._prior_shares = shares, priors if priors.size else shares
 
     def head(
         self,
@@ -197,9 +215,9 @@ class Learner:
         return (means / variance).T / self._temperature, bias / self._temperature
 
     def _priors(self, counts: np.ndarray) -> np.ndarray:
-        """Training's log shares, since one recording's say little about the next one's."""
+        """Training's log priors, since one recording's shares say little about the next one's."""
         if_unseen = np.where(counts >= 1, -np.log(len(counts)), -20 * self._temperature)
-        return np.log(self._shares, out=if_unseen, where=self._shares > 0)
+        return np.log(self._prior_shares, out=if_unseen, where=self._shares > 0)
 
     def _coverage(self, counts: np.ndarray) -> float:
         """From 0 to 1: how well the rows cover the classes that are to come."""

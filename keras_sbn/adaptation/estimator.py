@@ -5,8 +5,8 @@ classes. `matching` moves each channel by the share of the difference that is li
 context's. This module finds the class mix for it, and says how noisy the evidence is:
 
 1. Without adapting, the predictions give a first class mix.
-2. If the rows fit the training classes much better once they are matched to the training mix, the
-   context is far. Its predictions then say little, and the training mix is assumed instead.
+2. The context is far if no mix could explain its rows, or if they fit much better once matched to
+   the training mix. Its predictions then say little, and the training mix is assumed instead.
 3. With statistics for that mix, the predictions give a better one.
 4. With that mix come the statistics, and under them the context's own classifier.
 
@@ -20,6 +20,7 @@ import numpy as np
 from scipy.special import softmax
 
 from keras_sbn.adaptation.classifier import Head, Learner, Taught
+from keras_sbn.adaptation.fit_to_reference import Fit
 from keras_sbn.adaptation.forward_pass import Passes, Seen
 from keras_sbn.adaptation.matching import LEAST_NOISE, Aim
 from keras_sbn.adaptation.reference import Reference
@@ -32,12 +33,8 @@ PREDICTION_SKEW = 0.07
 FEW_CLASSES = 0.35
 # The margin of an `Aim` for rows of one class, or of unknown targets. The training mix has 1.
 _WIDEST_MARGIN = 4
-# A context goes from near to far as its misfit exceeds so many times the matched one by this much.
-_TIMES_MATCHED, _FAR = 1.5, (0.25, 0.45)
 # Between these squared steadinesses, the statistics go from staying to moving freely.
 _STEADY = (0.5, 0.8)
-# A row with this many times the energy of the median one would decide the statistics alone.
-_OUTLIER = 100
 
 
 class Start(NamedTuple):
@@ -46,12 +43,16 @@ class Start(NamedTuple):
     Attributes:
         own: The id whose gamma, beta and prior apply.
         rows: How many ordinary rows, beside the new ones, `statistics` stand for.
+        is_pooled: Whether `statistics` are the pooled ones, and not yet the context's own.
+        head: The context's classifier, if labels have taught it.
     """
 
     own: int
     statistics: np.ndarray
     taught: Taught | None = None
     rows: int = 0
+    is_pooled: bool = True
+    head: Head | None = None
 
 
 class Estimate(NamedTuple):
@@ -72,12 +73,13 @@ class Estimator:
 
     def __init__(self, passes: Passes, reference: Reference, size: int) -> None:
         self._passes, self._reference, self._size = passes, reference, size
+        self._fit = Fit(passes, reference)
 
     def estimate(self, x: list[Any], labels: np.ndarray, start: Start) -> Estimate | None:
         """From rows in any order, with -1 for those without a label. None if all are outliers."""
         reference, passes = self._reference, self._passes
         statistics, seen = self._run(x, start)
-        kept = np.flatnonzero(~self._outliers(seen, start))
+        kept = np.flatnonzero(~self._fit.outliers(statistics, seen, start.rows))
         if not kept.size:
             return None
         if len(kept) < len(labels):
@@ -92,11 +94,12 @@ class Estimator:
         some = slice(None, None, -(-len(kept) // self._size))
         few, reliability, far = take_rows(x, some), reference.steadiness**2, 0.0
         if passes.layers:
-            matched = self._run(few, start, Aim(*reference.moments(reference.shares)))
-            gain = self._misfit(statistics, take_rows(seen, some))
-            gain -= _TIMES_MATCHED * self._misfit(*matched)
-            far = float(np.interp(gain * reliability * (1 - 1 / len(kept)), _FAR, (0, 1)))
-            far = max(far, reference.farness)
+            unadapted = statistics, take_rows(seen, some)
+            far = max(self._fit.beyond_any_mix(*unadapted), reference.farness * start.is_pooled)
+            # A context that labels have taught need not fit the training classes.
+            if far < 1 and (start.is_pooled or start.head is None):
+                matched = self._run(few, start, Aim(*reference.moments(reference.shares)))
+                far = max(far, self._fit.better_matched(unadapted, matched, reliability))
         guessed, freedom = np.mean(labels < 0), np.interp(reliability, _STEADY, (0, 1))
         boldness = max(reference.boldness, far)
         step = freedom * (1 - guessed * (1 - boldness))
@@ -104,19 +107,19 @@ class Estimator:
         def aim(mix: np.ndarray) -> Aim:
             # Rows of one class show that class's offset, which need not be the context's.
             own_step = max(step * (1 - reference.skew(mix)), far)
-            return self._cautious_aim(mix, own_step, len(kept), guessed)
+            return self._cautious_aim(mix, own_step, far, len(kept), guessed)
 
-        mix = self._mix(labels, seen, far)
+        mix = self._mix(labels, seen, start.head, far)
         if (step or far) and passes.layers:
             if guessed:
-                mix = self._mix(labels, self._run(few, start, aim(mix))[1], far, some)
+                mix = self._mix(labels, self._run(few, start, aim(mix))[1], start.head, far, some)
             statistics, seen = self._run(x, start, aim(mix))
         found = Estimate(statistics, kept, seen, self._logits(seen), mix, reference.skew(mix))
         if reference.classes is None or start.taught is None:
             return found
         # Predictions assume the training mix, so they teach little where rows plainly lack it.
         surprise = np.interp(found.skew, (PREDICTION_SKEW, FEW_CLASSES), (0, 1))
-        head, accuracy = Learner(reference.classes, reference.shares).head(
+        head, accuracy = Learner(reference.classes, reference.shares, reference.priors).head(
             seen.features,
             self._logits(seen),
             labels,
@@ -128,26 +131,28 @@ class Estimator:
 
     def logits(self, x: list[Any], start: Start, head: Head | None = None) -> np.ndarray:
         """What a context with these statistics and this classifier predicts."""
-        seen = self._run(x, start)[1]
-        return (
-            self._logits(seen) if head is None else head.logits(seen.features, self._logits(seen))
-        )
+        return self._logits(self._run(x, start)[1], head)
 
     def _run(self, x: list[Any], start: Start, aim: Aim | None = None) -> tuple[np.ndarray, Seen]:
         return self._passes.run(x, self._size, start.own, start.statistics, aim)
 
-    def _logits(self, seen: Seen) -> np.ndarray:
-        return log_scores(seen.outputs.astype("float64"), self._reference.from_logits)
+    def _logits(self, seen: Seen, head: Head | None = None) -> np.ndarray:
+        shared = log_scores(seen.outputs.astype("float64"), self._reference.from_logits)
+        return shared if head is None else head.logits(seen.features, shared)
 
-    def _mix(self, labels: np.ndarray, seen: Seen, far: float, rows: Any = ...) -> np.ndarray:
+    def _mix(
+        self, labels: np.ndarray, seen: Seen, head: Head | None, far: float, rows: Any = ...
+    ) -> np.ndarray:
         """The class mix by the labels and, for the rest, by the predictions for these `rows`."""
         shares, is_free = self._reference.shares, labels < 0
-        guesses = softmax(self._logits(seen), axis=1)[is_free[rows]]
+        guesses = softmax(self._logits(seen, head), axis=1)[is_free[rows]]
         guess = far * shares + (1 - far) * guesses.mean(axis=0) if len(guesses) else shares
         given = np.bincount(labels[~is_free], minlength=len(shares))
         return (given + is_free.sum() * guess) / len(labels)
 
-    def _cautious_aim(self, mix: np.ndarray, step: float, rows: int, guessed: float) -> Aim:
+    def _cautious_aim(
+        self, mix: np.ndarray, step: float, far: float, rows: int, guessed: float
+    ) -> Aim:
         """Few rows are noisy evidence, and so is a skewed mix in layers that tell classes apart."""
         reference, passes, skew = self._reference, self._passes, self._reference.skew(mix)
         doubt = guessed * PREDICTION_SKEW**2 / (skew**2 + PREDICTION_SKEW**2)
@@ -156,41 +161,11 @@ class Estimator:
         spread = passes.layer_means(np.stack([shares @ (x - shares @ x) ** 2 for x in tables]))
         noise = skew * np.repeat(spread, passes.widths, axis=1) + reference.scatter / rows
         margin = np.interp(skew, (0, 1), (1, _WIDEST_MARGIN))
-        return self._aim(mix + doubt * (shares - mix), step, noise, margin)
+        aim = self._aim(mix + doubt * (shares - mix), step, noise, margin)
+        # The pooled statistics say nothing of a far context, whose own scale is then the unit.
+        usual = aim.usual_variance * min(1 - far + 2 / rows, 1)
+        return aim._replace(least_noise=(1 - far) * LEAST_NOISE, usual_variance=usual)
 
     def _aim(self, mix: np.ndarray, step: float, noise: np.ndarray, margin: float) -> Aim:
         (mean, variance), usual = self._reference.moments(mix), self._reference.usual_variance
         return Aim(mean, variance, step, noise[0], noise[1], LEAST_NOISE, margin, usual)
-
-    def _misfit(self, statistics: np.ndarray, seen: Seen) -> float:
-        """How much wider or narrower than in training the rows lie around their likeliest classes.
-
-        It is the size of a log ratio of variances, in the last layer that has seen values.
-        """
-        if not seen.count.any():
-            return 0.0
-        at = self._passes.columns[np.flatnonzero(seen.count.any(axis=0))[-1]]
-        spread = (statistics[1, at] + self._passes.epsilon[at]).clip(min=1e-30)
-        mean, square = (seen.mean[:, at] - statistics[0, at]) / spread**0.5, seen.variance[:, at]
-        centres, variances = self._reference.mean[:, at], self._reference.variance[:, at] + 0.01
-        ratios = (mean**2 + square / spread) @ (1 / variances).T - 2 * mean @ (
-            centres / variances
-        ).T
-        ratios = (ratios + (centres**2 / variances).sum(axis=1)) / len(spread)
-        likeliest = (ratios + np.log(variances).mean(axis=1)).argmin(axis=1)
-        return abs(np.log(ratios[np.arange(len(mean)), likeliest].mean().clip(min=1e-30)))
-
-    def _outliers(self, seen: Seen, start: Start) -> np.ndarray:
-        """The rows that overflow in the network, or dwarf the others in some layer."""
-        (mean, variance), epsilon = start.statistics, self._passes.epsilon
-        with np.errstate(all="ignore"):
-            energy = ((seen.mean - mean) ** 2 + seen.variance) / (variance + epsilon).clip(1e-12)
-            energy = np.where(seen.count > 0, self._passes.layer_means(energy), 0)
-        is_broken = ~np.isfinite(energy).all(axis=1)
-        if seen.outputs is not None:
-            is_broken |= ~np.isfinite(seen.outputs).all(axis=1)
-        if is_broken.all():
-            return is_broken
-        usual = np.median([*energy[~is_broken], *np.ones((start.rows, energy.shape[1]))], axis=0)
-        is_large = (energy > _OUTLIER * usual.clip(min=1)).any(axis=1)
-        return is_broken | (is_large & (2 * is_large.sum() < len(energy) + start.rows))

@@ -73,7 +73,9 @@ class Passes:
         found, seen = zip(*(self._call(x, at, size, own, start, aim) for at in calls), strict=True)
         if aim is None or len(calls) == 1:
             return found[0], join_rows(seen) if len(calls) > 1 else seen[0]
-        return self.run(x, size, own, np.mean(found, axis=0))
+        means, variances = np.stack(found, axis=1)
+        pooled = np.stack([means.mean(axis=0), variances.mean(axis=0) + means.var(axis=0)])
+        return self.run(x, size, own, pooled)
 
     def _call(
         self, x: list[Any], rows: np.ndarray, size: int, own: int, start: np.ndarray, aim: Any

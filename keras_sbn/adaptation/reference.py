@@ -27,6 +27,7 @@ class Reference(NamedTuple):
             new context is taken to be at least as far.
         confidences: The lowest and highest `confidence` of a training context, or none.
         pass_rows: The most rows in one call of the network.
+        priors: The class shares that the shared layer acts on, or none if they are `shares`.
         classes: What the last `Dense` layer read, if each context gets its own classifier.
     """
 
@@ -41,6 +42,7 @@ class Reference(NamedTuple):
     farness: float = 0.0
     confidences: np.ndarray = np.empty(0)
     pass_rows: int = PASS_ROWS
+    priors: np.ndarray = np.empty(0)
     classes: Classes | None = None
 
     @classmethod

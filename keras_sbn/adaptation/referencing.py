@@ -96,7 +96,10 @@ class _Survey:
         sums.from_logits |= seen.features is not None or reading.look_like_logits(seen.outputs)
         logits, given = (reading.log_scores(seen.outputs, kind) for kind in (True, False))
         sums.confidences[k] += softmax([logits, given], axis=2).max(axis=2).sum(axis=1)
-        if seen.features is not None:
+        # Units that each say yes or no have thresholds, which a discriminant would not keep.
+        if seen.features is not None and (
+            self._loss_kind != "yes or no" or seen.outputs.shape[1] == 1
+        ):
             sums.classes = sums.classes or ClassSums(classes, seen.features.shape[1])
             sums.classes.add(seen.features, logits, labels)
         # Each context comes once, before any comes twice.
@@ -170,5 +173,6 @@ def _total(parts: list[_Sums]) -> Reference:
     return reference._replace(
         steadiness=class_steadiness(counts),
         confidences=np.array([confidences.min(), confidences.max()]),
+        priors=sums[0].priors() if sums else reference.priors,
         classes=sums[0].classes() if sums else None,
     )

@@ -109,6 +109,6 @@ def _warnings(
         )
     if knowledge.table.head is not None and found.head is None and labels.max() >= 0:
         yield (
-            "The reference is from before the model had a classifier for each context, so the "
-            "labels gave only the class mix. Call `set_reference` on the training data."
+            "The labels gave only the class mix, since the reference does not show how the classes "
+            "spread. Call `set_reference` on training data with several rows per class and call."
         )

@@ -64,7 +64,10 @@ class Window:
     def with_rows(self, x: list[Any], labels: np.ndarray, size: int) -> "Window":
         """With these rows too, and `size` rows at most unless more than that have labels."""
         count, waiting = self.count + len(labels), self.waiting + len(labels)
-        times = np.append(self.times, np.arange(self.count, count))
+        # Of a long recording in one call, a sample stands for all.
+        is_sampled = np.random.default_rng(count).permutation(len(labels)) < size
+        x, labels = take_rows((x, labels), np.flatnonzero(is_sampled | (labels >= 0)))
+        times = np.append(self.times, np.arange(count - len(labels), count))
         classes, labels = np.append(self.classes, labels), np.append(self.labels, labels)
         # How many newer rows of its class each row has. Waiting rows come first or last.
         behind = np.where(times >= count - _WAITING_SHARE * max(size, waiting), 0, len(times))
@@ -93,9 +96,10 @@ class Window:
             taught = start.taught.with_rows(found.seen.features, np.where(is_ripe, labels, -1))
             trust = found.head.trust if taught.counts.sum() > start.taught.counts.sum() else 0.0
             start = start._replace(taught=taught._replace(trust=max(taught.trust, trust)))
+            start = start._replace(head=found.head if taught.counts.any() else None)
         # What rows of all classes have shown must outlast a long run of one class.
         if found.mix is not None and found.skew < PREDICTION_SKEW and len(labels) >= FEW_ROWS:
-            start = start._replace(statistics=found.statistics)
+            start = start._replace(statistics=found.statistics, is_pooled=False)
         classes, labels = np.where(labels >= 0, labels, classes), np.where(is_ripe, -1, labels)
         window = Window(start, self.earlier, x, labels, classes, times, self.count, 0, report)
         return window.with_rows(take_rows(x, slice(0)), labels[:0], size)

@@ -104,13 +104,15 @@ def check_targets(y: Any, network: keras.Model, inputs: Any, loss: Any) -> None:
 
 
 def loss_kind(loss: Any) -> str | None:
-    """Whether a compiled loss is one of Keras's for "labels" or for "numbers". None if unclear."""
+    """What one of Keras's losses is for: "labels", "yes or no", or "numbers". None if unclear."""
     if len(losses := tree.flatten(loss)) != 1 or losses[0] is None:
         return None
     loss = keras.losses.get(losses[0])
     name = getattr(loss, "__name__", type(loss).__name__).lower().replace("_", "")
     if name == "sparsecategoricalcrossentropy":
         return "labels"
+    if name.startswith("binary"):
+        return "yes or no"
     return "numbers" if name.startswith(("mean", "huber", "logcosh", "poisson")) else None
 
 

@@ -33,7 +33,7 @@ class Reading:
     def normalized(self, x, context):
         return np.hstack(self.forward(x, lambda i, _: self.stored(context)[i])[2])
 
-    def solve(self, x, z, weights, noise=0.0, margin=0.0, least_noise=0.0, step=1.0):
+    def solve(self, x, z, weights, noise=0.0, margin=0.0, least_noise=0.0, step=1.0, narrow=1.0):
         """Moves the pooled statistics, so that `x` comes out as the weighted training values."""
         a = np.average(z, axis=0, weights=weights)
         b = np.average((z - a) ** 2, axis=0, weights=weights)
@@ -45,7 +45,7 @@ class Reading:
             s2 = (var0 + eps) * (rows.var(axis=0) + eps) / (b[own] * (var0 + eps) + eps)
             mean, variance = rows.mean(axis=0) - np.sqrt(s2) * a[own], np.maximum(s2 - eps, 0)
             shifts = np.stack([mean - mean0, np.sqrt(s2) - np.sqrt(var0 + eps)])
-            sizes = shifts**2 / np.maximum(s2, np.minimum(var0, self.usual[i]) + eps)
+            sizes = shifts**2 / np.maximum(s2, np.minimum(var0, narrow * self.usual[i]) + eps)
             excess = (sizes - margin * noise[:, own]).mean(axis=1, keepdims=True)
             alone = sizes - 9 * margin * (noise[:, own] + least_noise)
             signal = 0.03 + np.maximum(excess, alone).clip(min=0)
@@ -73,8 +73,24 @@ class Reading:
 
         gain = misfit(self.normalized(x, None)) - 1.5 * misfit(self.solve(x, z, None)[0])
         far = np.clip((gain * (1 - 1 / len(x)) - 0.25) / 0.2, 0, 1)
+
+        def distance(rows, extra=0.0):
+            spread = z[:, :6].var(0) + 0.01
+            ratio = (rows[:, :6].var(0) + extra * (spread - 0.01) + 0.01) / spread
+            return np.mean(
+                np.log1p((rows - z.mean(0))[:, :6].mean(0) ** 2 / spread) + abs(np.log(ratio))
+            )
+
+        gross = distance(self.normalized(x, None), 1 / len(x)) / (max(map(distance, classes)) + 0.5)
+        far = max(far, np.clip(gross - 1.5, 0, 1))
         noise = skew * np.array(spread) + scatter / len(x)
-        options = noise, 1 + 3 * min(skew, 1), 0.1, max(1 - skew, far)
+        options = (
+            noise,
+            1 + 3 * min(skew, 1),
+            0.1 * (1 - far),
+            max(1 - skew, far),
+            min(1 - far + 2 / len(x), 1),
+        )
         return self.solve(x, z, (mix / shares)[y], *options)[1]
 
     def features(self, x, context):

@@ -134,3 +134,16 @@ def test_where_offsets_dwarf_the_classes_no_context_is_taken_for_one_class():
         x, y = rows(offset)
         model.adapt(x, "new")
         assert np.mean((predict(model, x, "new")[:, 0] > 0.5) == y) > 0.95
+
+
+def test_a_far_quieter_sensor_gets_its_own_scale():
+    model, (x, y) = trained(), subject(11, 192, spread=0.3)
+    model.adapt(x[:96] / 8, "quiet")
+    assert accuracy(model, x[96:] / 8, y[96:], "quiet") > 0.95
+    assert_allclose(first_layer(model, "quiet")[1], x[:96].var(0) / 64, rtol=0.6)
+
+
+def test_one_long_update_in_class_order_sees_every_class():
+    model, (x, y) = trained(), subject(19, labels=np.arange(600) // 200, spread=5)
+    model.update(x, "stream")
+    assert accuracy(model, x, y, "stream") > 0.9

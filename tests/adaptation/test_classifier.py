@@ -9,6 +9,7 @@ from keras import layers
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.special import softmax
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
+from sklearn.linear_model import LogisticRegression
 
 from keras_sbn import ContextModel
 from keras_sbn.adaptation.classifier import ClassSums, Learner, Taught
@@ -33,7 +34,10 @@ def learnt(x, labels, boldness=1.0, strictness=0.0):
     for seed in range(1, 9):
         rows, y = gaussians(seed, straying=0.5)
         sums.add(rows, shared.decision_function(rows), y)
-    learner, nothing = Learner(sums.classes(), np.full(3, 1 / 3)), Taught(np.zeros(3), 0 * x[:3])
+    learner, nothing = (
+        Learner(sums.classes(), np.full(3, 1 / 3), sums.priors()),
+        Taught(np.zeros(3), 0 * x[:3]),
+    )
     head, left_out = learner.head(
         x, shared.decision_function(x), labels, nothing, boldness=boldness, strictness=strictness
     )
@@ -177,3 +181,63 @@ def test_bad_labels_are_named_and_change_nothing(method, x, y, message):
     with pytest.raises(ValueError, match=message):
         getattr(model, method)(x, "odd", y)
     assert snapshot(model) == state
+
+
+def wrapped(x, y, *hidden, weights=None):
+    """A network whose last layer is a logistic regression, with its reference."""
+    fitted = LogisticRegression(class_weight=weights).fit(x, y)
+    kernel, bias = fitted.coef_.T, fitted.intercept_
+    network = keras.Sequential([keras.Input(x.shape[1:]), *hidden, layers.Dense(len(bias))])
+    norm = [x.std(0), x.mean(0), x.mean(0), x.var(0)] * len(hidden)
+    network.set_weights([*norm, kernel, bias])
+    model = ContextModel(network, range(3))
+    model.set_reference(x, y, np.arange(len(y)) // 7 % 3)
+    return model
+
+
+@one_backend
+def test_class_weights_hold_for_a_contexts_own_classifier():
+    def rows(seed, y):
+        return np.random.default_rng(seed).normal(size=(len(y), 4)) + y[:, None], y
+
+    y = (np.arange(1200) % 20 == 0).astype(int)
+    model, (ill, _) = wrapped(*rows(0, y), weights="balanced"), rows(1, np.ones(1000))
+    for labels in None, y[:600]:
+        model.adapt(rows(2, y[:600])[0], "new", labels)
+        before, after = (np.mean(predict(model, ill, name) > 0) for name in (None, "new"))
+        assert after > before - 0.07 > 0.7
+
+
+@one_backend
+def test_a_glitch_is_left_out_without_any_norm():
+    x, y = subject(0, 960)
+    model = wrapped(x[:480], y[:480])
+    assert model.adapt(np.vstack([x[480:600], 1000 * x[:1]]), "new").rows == 120
+    assert accuracy(model, x[600:], y[600:], "new") > 0.97
+
+
+@one_backend
+def test_units_that_each_say_yes_or_no_keep_the_shared_layer():
+    model = wrapped(X, Y, layers.BatchNormalization())
+    model.compile("sgd", keras.losses.BinaryCrossentropy(from_logits=True))
+    model.set_reference(X, np.eye(3)[Y], 0)
+    model.adapt(X, "new", Y)
+    assert not model.get_context("new")["head/kernel"].any()
+
+
+@one_backend
+def test_a_rare_loud_class_is_no_outlier():
+    y = (np.arange(600) % 30 == 0).astype(int)
+    x = np.random.default_rng(0).normal(size=(600, 4)) + 30 * y[:, None]
+    model = wrapped(x, y, layers.BatchNormalization())
+    model.adapt(2.5 * x[:120], "loud", y[:120])
+    assert_array_equal(model.get_context("loud")["head/label_counts"], [116, 4])
+
+
+@one_backend
+def test_one_label_leaves_most_of_a_classifier_that_many_rows_gave():
+    model, (x, y) = trained(), subject(13, 192)
+    model.adapt(x, "new")
+    before = predict(model, x, "new")
+    model.update(x[:1], "new", y[:1])
+    assert np.mean(predict(model, x, "new").argmax(axis=1) == before.argmax(axis=1)) > 0.97

@@ -234,7 +234,7 @@ def _poison(x: Tensor, intercept: Tensor, is_exporting: bool) -> Tensor | float:
     if len(x.shape) == 2 or not (is_exporting or keras.backend.backend() == "tensorflow"):
         return math.nan
     # Max pooling drops NaN there, and tanh would bound inf, so the channels take turns.
-    values = np.resize([math.inf, math.nan], intercept.shape[1])
+    values = np.resize([math.inf, math.nan], int(intercept.shape[1]))
     return ops.convert_to_tensor(values, ops.dtype(intercept))
 
 
