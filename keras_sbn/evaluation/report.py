@@ -71,12 +71,14 @@ class ComparisonReport:
     def _hardest_contexts(self) -> str:
         """Each context's scores or, if there are many, those of the ones where BN does worst."""
         scores = {name: s for name, s in self.rows[0]["contexts"].items() if not np.isnan(s)}
-        names, title = list(scores), "Each context:"
-        if len(names) > _CONTEXTS_SHOWN:
-            names = sorted(names, key=scores.__getitem__)[:_CONTEXTS_SHOWN]
-            title = f"The {len(names)} hardest for bn of the {len(scores)} contexts:"
+        is_many = len(scores) > _CONTEXTS_SHOWN
+        names = sorted(scores, key=scores.__getitem__)[:_CONTEXTS_SHOWN] if is_many else scores
         columns = [self._column(shorten(n), [r["contexts"][n] for r in self.rows]) for n in names]
-        return f"{title}\n" + "\n\n".join(self._wrap(columns))
+        while is_many and len(self._wrap(columns)) > 1:
+            columns.pop()
+        hardest = f"The {len(columns)} hardest for bn of the {len(scores)} contexts"
+        title = f"{hardest} (`rows` and `plot()` have all)" if is_many else "Each context"
+        return f"{title}:\n" + "\n\n".join(self._wrap(columns))
 
     def _wrap(self, columns: list[list[str]]) -> list[str]:
         """Tables that fit the width, each with the methods' names in front."""

@@ -97,7 +97,7 @@ def test_many_contexts_wrap_and_plot():
     report = report_of((80, 81, 82, 83, 84), contexts=20, rows=100)
     text = str(report)
     assert max(map(len, text.splitlines())) <= 100 and "Warning: Mind this." in text
-    assert "The 8 hardest for bn of the 20" in text
+    assert "hardest for bn of the 20" in text and text.count(ACCURACY) == 2
     assert text.endswith(report.recommendation.split()[-1])
     pyplot = pytest.importorskip("matplotlib.pyplot")
     bars = report.plot().axes[2].containers[0]
