@@ -1,4 +1,10 @@
-"""CSV files, read as spreadsheets save them and written so that spreadsheets run nothing."""
+"""CSV files, read as spreadsheets save them and written so that spreadsheets run nothing.
+
+A file is UTF-8 with a header row, and is separated by commas, semicolons or tabs. Site names that
+differ only in surrounding spaces or letter case are the same site. An empty cell, `?` or `NA` is a
+missing number, and an ambiguous one is an error that names its line: `1,234`, or `1.250` between
+semicolons. Text such as `=1+1` is written with an apostrophe.
+"""
 
 import csv
 import io

@@ -14,5 +14,5 @@ def test_adapting_rescues_the_new_camera_and_writes_no_file(capsys, monkeypatch,
     scores = re.findall(r"(?:adapted|labels): ([\d.]+)%$", capsys.readouterr().out, re.MULTILINE)
     before, unlabelled, labelled = map(float, scores)
     assert before < 30
-    assert min(unlabelled, labelled) > 60
+    assert min(unlabelled, labelled) > 75
     assert not list(tmp_path.iterdir())
