@@ -10,7 +10,7 @@ import pytest
 from keras import layers
 from numpy.testing import assert_allclose
 
-from keras_sbn import WSConv2D, convert, models
+from keras_sbn import ContextModel, WSConv2D, convert, models
 from keras_sbn.models.normalizer import Normalizer
 from tests.layers.sbn.cases import ids, normal, trained
 from tests.running import BACKEND
@@ -138,9 +138,23 @@ def predicted(request):
 
 
 @every_runtime
-def test_every_network_that_is_shipped_or_shown(export, predicted, tmp_path):
+def test_every_network_that_is_shipped_or_shown(export, predicted, tmp_path, request):
     model, inputs, expected = predicted
+    pools = any(isinstance(layer, layers.MaxPooling2D) for layer in model.layers)
+    if pools and (BACKEND, export) == ("jax", onnx):
+        reason = "jax2onnx writes an invalid MaxPool for any Keras model"
+        request.applymarker(pytest.mark.xfail(reason=reason, strict=True))
     run = export(model, tmp_path)
     assert_allclose(run(inputs), expected, atol=1e-4, rtol=1e-3)
     first = keras.tree.map_structure(lambda x: x[:1], inputs)
     assert_allclose(run(first), expected[:1], atol=1e-4, rtol=1e-3)
+
+
+@pytest.mark.skipif(BACKEND != "jax", reason="for the jax backend")
+def test_a_context_model_leaves_no_onnx_file_that_its_runtime_would_refuse(tmp_path):
+    pytest.importorskip("jax2onnx")
+    stack = [layers.BatchNormalization(), layers.MaxPooling2D(), layers.Flatten()]
+    model = ContextModel(keras.Sequential([keras.Input((4, 4, 1)), *stack]), ["a"])
+    with pytest.raises(ValueError, match="export it on TensorFlow or torch"):
+        model.export(tmp_path / "model.onnx", format="onnx", verbose=False)
+    assert not list(tmp_path.iterdir())

@@ -58,7 +58,8 @@ def test_few_modules_name_a_backend():
 def test_only_internals_reads_private_attributes_of_other_packages():
     trees = {path: list(ast.walk(ast.parse(path.read_text()))) for path in sources()}
     nodes = [node for tree in trees.values() for node in tree]
-    ours = {node.name for node in nodes if isinstance(node, ast.FunctionDef)} | {"_replace"}
+    ours = {node.name for node in nodes if isinstance(node, ast.FunctionDef)}
+    ours |= {"_replace", "_asdict", "_fields"}  # A named tuple's are public.
     for path in sources("runtime/internals.py"):
         stored = [n for n in trees[path] if isinstance(getattr(n, "ctx", None), ast.Store)]
         ours |= {getattr(node, "attr", None) or getattr(node, "id", None) for node in stored}

@@ -39,6 +39,12 @@ def export(
         return
     onnx = import_extra("onnx", "onnx")
     graph = onnx.load(os.fspath(path), load_external_data=False)
+    if any(map(_is_invalid_pooling, graph.graph.node)):
+        os.remove(path)
+        raise ValueError(
+            "jax2onnx turns Keras's max pooling into a node that onnxruntime refuses. Save the "
+            "model, and export it on TensorFlow or torch."
+        )
     if profile_input:
         _name_version_check(graph.graph)
         facts = {"version": version_of(table), "lineage": lineage_of(table), "size": network.size}
@@ -52,6 +58,13 @@ def export(
 def _specs(inputs: Any) -> Any:
     return tree.map_structure(
         lambda x: keras.InputSpec(shape=(None, *x.shape[1:]), dtype=x.dtype, name=x.name), inputs
+    )
+
+
+def _is_invalid_pooling(node: Any) -> bool:
+    """Whether its window also spans the rows and the channels of images, which ONNX's may not."""
+    return node.op_type == "MaxPool" and any(
+        x.name == "kernel_shape" and len(x.ints) > 3 for x in node.attribute
     )
 
 

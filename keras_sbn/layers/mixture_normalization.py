@@ -108,7 +108,7 @@ class MixtureNormalization(MultimodalNormalization):
             weights = posterior(points, widened(moving, self.epsilon))
         mean, variance, priors = widened(mixture, self.epsilon)
         y = mix_standardized(points, points, weights * ops.rsqrt(priors), mean, variance)
-        return ops.reshape(y, ops.shape(x))
+        return ops.reshape(y, (-1, *ops.shape(x)[1:]))
 
     def get_config(self) -> dict[str, Any]:
         return {

@@ -53,7 +53,8 @@ def test_a_step_follows_the_numpy_reading(norm, monkeypatch):
         [source.mean(0), target.mean(0)] if norm == "sbn" else np.vstack([source, target]).mean(0)
     )
     moving = model.classifier.get_layer("norm").moving_mean.numpy()
-    np.testing.assert_allclose(moving, 0.5 * np.array(seen), atol=1e-5)
+    # SBN's first batch sets its statistics, where BN's moves them by 1 - momentum.
+    np.testing.assert_allclose(moving, (1 if norm == "sbn" else 0.5) * np.array(seen), atol=1e-5)
 
 
 @pytest.mark.one_backend

@@ -48,7 +48,7 @@ def test_the_rows_of_one_name_change_no_other_context():
 def test_the_callback_has_the_last_word_in_fit():
     model = named()
     model.compile(keras.optimizers.SGD(0.1), "mse")
-    model.fit(X, X, context=NAMES, verbose=0, callbacks=[Recalibrate(2 * X, context=NAMES)])
+    model.fit(X, 0 * X, context=NAMES, verbose=0, callbacks=[Recalibrate(2 * X, context=NAMES)])
     assert_measured(model, "ann", 2 * X[::3])
 
 
