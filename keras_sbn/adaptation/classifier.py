@@ -26,6 +26,10 @@ _OWN_ERRORS = (0.03, 0.28)
 _CLEAR_CONFUSION, _CHANCE_WEIGHT = 0.02, 0.2
 # A predicted label is worth this much of a given one, and predicting is repeated so many times.
 _GUESS, _ROUNDS = 0.3, 6
+# Trust goes from none to full between these leads over the shared layer, on left-out labels.
+_LEADS = (-0.15, -0.05)
+# With more features than this, the means of a few rows can follow anything but the classes.
+_WIDE = 128
 
 
 class Classes(NamedTuple):
@@ -164,7 +168,7 @@ class Learner:
         rows, has_label = features @ self._axes.astype("float64"), labels >= 0
         given = earlier.with_rows(features, labels)
         counts, sums = given.counts, given.counts[:, None] * given.means @ self._axes
-        self._widen(counts, sums)
+        self._set_straying(counts, sums)
         errors = 1 - softmax(shared, axis=1)[has_label, labels[has_label]]
         # Of the two classifiers, each has its say in proportion to the other's errors.
         error = errors.mean() if has_label.any() else 0.0
@@ -178,22 +182,33 @@ class Learner:
             all_counts, all_sums = counts + guesses.sum(axis=0), sums + guesses.T @ free
             kernel, bias = self._line(all_counts, all_sums)
             trust = max(boldness * self._coverage(all_counts) ** 2, least_trust)
-        head = Head(float(trust), trust * self._axes @ kernel, trust * bias)
-        if not has_label.any():
-            return head, None
 
-        rows, labels = rows[has_label], labels[has_label]
-        scores, variance = rows @ kernel + bias, self._means(all_counts, all_sums)[1]
-        without = self._means(all_counts[labels] - 1, all_sums[labels] - rows, labels)[0]
-        own = (
-            np.sum((rows - without / 2) * without / variance, axis=1) + self._priors(counts)[labels]
-        )
-        scores[np.arange(len(rows)), labels] = own / self._temperature
-        predicted = (trust * scores + (1 - trust) * shared[has_label]).argmax(axis=1)
-        return head, float(np.mean(predicted == labels))
+        # In wide features a few rows give noisy means, which only rows that were left out reveal.
+        accuracy = None
+        if has_label.any():
+            known, shared = labels[has_label], shared[has_label]
+            own = self._left_out(rows[has_label], known, all_counts, all_sums)
+            lead = _accuracy(trust * own + (1 - trust) * shared, known) - _accuracy(shared, known)
+            trust *= np.interp(lead + 1 / len(known), _LEADS, (0, 1))
+            trust = max(trust, earlier.trust)
+            accuracy = _accuracy(trust * own + (1 - trust) * shared, known)
+        return Head(float(trust), trust * self._axes @ kernel, trust * bias), accuracy
 
-    def _widen(self, counts: np.ndarray, sums: np.ndarray) -> None:
-        """Lets labels show that a context strays far more than any did in training."""
+    def _left_out(
+        self, rows: np.ndarray, labels: np.ndarray, counts: np.ndarray, sums: np.ndarray
+    ) -> np.ndarray:
+        """Each row's logits, once it is taken out of the `counts` and `sums` of its class."""
+        (kernel, bias), variance = self._line(counts, sums), self._means(counts, sums)[1]
+        without = self._means(counts[labels] - 1, sums[labels] - rows, labels)[0]
+        own = np.sum((rows - without / 2) * without / variance, axis=1)
+        logits, priors = rows @ kernel + bias, self._priors(counts)[labels]
+        logits[np.arange(len(rows)), labels] = (own + priors) / self._temperature
+        return logits
+
+    def _set_straying(self, counts: np.ndarray, sums: np.ndarray) -> None:
+        """Sets how far this context may stray. Labels can show that it is further than any did."""
+        if counts.max() <= 1:  # No label can be left out, so wide features would go unchecked.
+            self._straying = self._straying * min(_WIDE / len(self._axes), 1) ** 2
         if (at := np.flatnonzero(counts)).size:
             squares = (sums[at] / counts[at, None] - self._centres[at]) ** 2
             expected = self._straying + 1 / _independent(counts[at, None])
@@ -244,3 +259,7 @@ class Learner:
 
 def _independent(counts: np.ndarray) -> np.ndarray:
     return counts / (1 + (counts - 1).clip(min=0) / _MOST_INDEPENDENT)
+
+
+def _accuracy(logits: np.ndarray, labels: np.ndarray) -> float:
+    return float(np.mean(logits.argmax(axis=1) == labels))
