@@ -126,7 +126,7 @@ def _embed(x: Tensor, norm: Normalizer, patch_size: int, width: int) -> Tensor:
 def _mlp(x: Tensor, widths: Sequence[int], dropout: float, prefix: str) -> Tensor:
     for number, units in enumerate(widths, start=1):
         x = keras.layers.Dense(units, name=f"{prefix}_dense_{number}")(x)
-        # GELU. TensorFlow's own takes `erfc`, which makes an ONNX file that does not load.
-        x = x * (0.5 + 0.5 * keras.ops.erf(x * 0.5**0.5))
+        # GELU, in the form that LiteRT recognizes. TensorFlow's own has `erfc`, which ONNX lacks.
+        x = (x * 0.5) * (keras.ops.erf(x * 0.5**0.5) + 1.0)
         x = keras.layers.Dropout(dropout, name=f"{prefix}_dropout_{number}")(x)
     return x
