@@ -1,6 +1,6 @@
 """Prints the cost of `adapt` and `update`, in `predict`s, and how it grows with the contexts.
 
-Run it as `python -m benchmarks.adapting`, with KERAS_BACKEND set. Compiling is not timed.
+Run it as `python -m benchmarks.adapting`, with KERAS_BACKEND set. Only `--deep` times compiling.
 """
 
 import argparse
@@ -19,28 +19,24 @@ CLASSES = 6
 STREAM_STEP = 16
 
 
-def prepared(network: keras.Model, rows: int) -> tuple[ContextModel, np.ndarray]:
-    """A model with a reference, and rows for it. Its layers count as not trained by context."""
-    x = np.random.default_rng(0).normal(size=(rows, *network.input_shape[1:])).astype("float32")
-    model = ContextModel(network, ["a", "b"])
-    model.set_reference(x, np.arange(rows) % CLASSES, context="a")
-    return model, x
-
-
 def trained(rows: int) -> tuple[ContextModel, np.ndarray]:
-    model, x = prepared(models.sensor_cnn((24, 8), CLASSES), rows)
+    """A model that has learnt its classes, so that `adapt` takes every step, and rows for it."""
+    x = np.random.default_rng(0).normal(size=(rows, 24, 8)).astype("float32")
+    x[np.arange(rows), :, np.arange(rows) % CLASSES] += 2
+    model = ContextModel(models.sensor_cnn((24, 8), CLASSES), ["a", "b"])
     model.compile("adam", keras.losses.SparseCategoricalCrossentropy(from_logits=True))
-    model.fit(x, np.arange(rows) % CLASSES, 128, context=["a", "b"] * (rows // 2), verbose=0)
+    model.fit(x, np.arange(rows) % CLASSES, 128, 3, 0, context=np.repeat(["a", "b"], rows // 2))
     return model, x
 
 
-def adapt_cost(model: ContextModel, x: np.ndarray, seconds: float) -> float:
+def adapt_cost(model: ContextModel, x: np.ndarray, seconds: float) -> str:
     steps: dict[str, Callable[[], object]] = {
         "adapt": partial(model.adapt, x, context="new"),
         "predict": partial(model.predict, x, len(x), context="a", verbose=0),
     }
     times = medians(steps, seconds)
-    return times["adapt"] / times["predict"]
+    adapting, predicting = times["adapt"], times["predict"]
+    return f"{adapting / predicting:.1f} ({adapting:.1f} / {predicting:.1f} ms)"
 
 
 def update_cost(model: ContextModel, x: np.ndarray) -> float:
@@ -78,20 +74,33 @@ def growth(contexts: int, seconds: float) -> list[str]:
     ]
 
 
+def first_calls() -> float:
+    """`set_reference` and two `adapt` calls on a new ResNet50, in its own first `predict`s."""
+    network = keras.applications.ResNet50(weights=None, input_shape=(32, 32, 3), classes=CLASSES)
+    x = np.random.default_rng(0).normal(size=(64, 32, 32, 3)).astype("float32")
+    model, start = ContextModel(network, ["a"]), time.perf_counter()
+    network.predict(x, verbose=0)
+    middle = time.perf_counter()
+    model.set_reference(x, np.arange(64) % CLASSES, context="a")
+    for rows in 48, 20:
+        model.adapt(x[:rows], context="new")
+    return (time.perf_counter() - middle) / (middle - start)
+
+
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--contexts", type=int, default=1000, help="default: %(default)s")
+    parser.add_argument("--contexts", type=int, default=0, help="also time so many, such as 1000")
+    parser.add_argument("--deep", action="store_true", help="also time ResNet50")
     parser.add_argument("--seconds", type=float, default=2, help="per row: %(default)s")
     args = parser.parse_args(argv)
     print(f"keras {keras.version()} on {keras.backend.backend()}\n\n| Case | Cost |\n|---|---:|")
     small, x = trained(2048)
-    print(f"| `adapt`, sensor network, 128 rows | {adapt_cost(small, x[:128], args.seconds):.1f} |")
-    print(f"| `update`, sensor network | {update_cost(small, x):.1f} |")
-    print(*(f"| {line} |" for line in growth(args.contexts, args.seconds)), sep="\n", flush=True)
-    network = keras.applications.ResNet50(weights=None, input_shape=(32, 32, 3), classes=CLASSES)
-    deep, x = prepared(network, 64)
-    print(f"| `adapt`, ResNet50, 64 images | {adapt_cost(deep, x, args.seconds):.1f} |")
-    print(f"| `update`, ResNet50 | {update_cost(deep, np.tile(x, (12, 1, 1, 1))):.1f} |")
+    print(f"| `adapt`, sensor network, 128 rows | {adapt_cost(small, x[:128], args.seconds)} |")
+    print(f"| `update`, sensor network | {update_cost(small, x):.1f} |", flush=True)
+    if args.contexts:
+        print(*(f"| {line} |" for line in growth(args.contexts, args.seconds)), sep="\n")
+    if args.deep:
+        print(f"| The first `set_reference` and two `adapt`, ResNet50 | {first_calls():.1f} |")
 
 
 if __name__ == "__main__":
