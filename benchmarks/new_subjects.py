@@ -112,7 +112,7 @@ def run(model: ContextModel, held_out: Data, seed: int, swap: bool) -> list[Scor
             first, later = later.where(np.arange(len(later.y))[: len(first.y)]), first
         scores = {"not adapted": scored(model, later, None)}
         for choice, rows, has_labels in choices(first, 1000 * seed + name):
-            report = model.adapt(rows.x, "new", rows.y if has_labels else None)
+            report: Any = model.adapt(rows.x, "new", rows.y if has_labels else None)
             scores[choice] = scored(model, later, "new") | {"confidence": report.confidence}
         found.append(scores)
     return found

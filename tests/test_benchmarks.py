@@ -1,11 +1,13 @@
 """The benchmarks compare like with like. Their timings are not tested."""
 
+import json
+
 import keras
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from benchmarks import device, gpu
+from benchmarks import device, gpu, new_subjects
 from benchmarks.baselines import LoopOfBatchNormalization
 from benchmarks.steps import layer_step
 from keras_sbn import SupervisedBatchNormalization
@@ -46,3 +48,15 @@ def test_the_gpu_command_stops_before_the_tests_when_it_sees_no_gpu(monkeypatch,
     printed = capfd.readouterr()
     assert "not on a GPU" in printed.err
     assert "pytest" not in printed.out
+
+
+@pytest.mark.one_backend
+def test_the_benchmark_of_new_subjects_scores_only_later_rows(tmp_path, capsys):
+    rows = np.arange(144)
+    x, y = normal((144, 8, 2)), rows % 2
+    np.savez(tmp_path / "toy.npz", x=x, y=y, context=rows // 24, session=rows % 24 // 16)
+    flags = ["--methods", "wrapped", "--seeds", "1", "--steps", "1"]
+    new_subjects.main(["toy", "--data", str(tmp_path), "--results", str(tmp_path), *flags])
+    assert "toy, 6 contexts" in capsys.readouterr().out
+    for scores in json.loads((tmp_path / "toy-wrapped-1-0-0.json").read_text()):
+        assert {np.sum(found["confusion"]) for found in scores.values()} == {8}

@@ -77,6 +77,7 @@ def load(name: str, folder: Path | None, layout: str | None, preset: Preset) -> 
     """The data set, with its domains as contexts."""
     options: dict[str, Any] = {"image_size": preset.image_size, "channels": 3, "layout": layout}
     if name == "domainnet":
+        options["layout"] = layout or "context/class"
         return experiment.load(name, folder, classes=DOMAINNET_CLASSES, **options)
     if name != "digits":
         name = "office_caltech10" if name == "office" else name

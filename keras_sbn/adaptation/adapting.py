@@ -183,7 +183,8 @@ def _by_name(
                     f"{len(lost)} labelled rows of `x` hold NaN or inf, the first with the label "
                     f"{lost[0]}. Record them again, or leave them out."
                 )
-            yield Part(*take_rows((rows, labels), np.flatnonzero(finite)), int((~finite).sum()))
+            rows, labels = take_rows((rows, labels), np.flatnonzero(finite))
+            yield Part(rows, labels, int((~finite).sum()))
 
     if not index.ndim:
         yield check_named(names)[0], parts(x, y)

@@ -86,8 +86,8 @@ class Estimator:
             x, labels, seen = take_rows((x, labels, seen), kept)
         if len(reference.shares) == 1:
             noise = reference.scatter * (1 - reference.steadiness + 1 / len(kept))
-            aim = self._aim(reference.shares, 1.0, noise, _WIDEST_MARGIN)
-            statistics, seen = self._run(x, start, aim)
+            whole = self._aim(reference.shares, 1.0, noise, _WIDEST_MARGIN)
+            statistics, seen = self._run(x, start, whole)
             return Estimate(statistics, kept, seen)
 
         # One call's worth of rows, spread evenly over them, is enough to find the mix.
@@ -100,7 +100,7 @@ class Estimator:
             if far < 1 and (start.is_pooled or start.head is None):
                 matched = self._run(few, start, Aim(*reference.moments(reference.shares)))
                 far = max(far, self._fit.better_matched(unadapted, matched, reliability))
-        guessed, freedom = np.mean(labels < 0), np.interp(reliability, _STEADY, (0, 1))
+        guessed, freedom = float(np.mean(labels < 0)), np.interp(reliability, _STEADY, (0, 1))
         boldness = max(reference.boldness, far)
         step = freedom * (1 - guessed * (1 - boldness))
 

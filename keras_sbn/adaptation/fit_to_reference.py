@@ -1,5 +1,7 @@
 """How well some rows fit the training data: which are outliers, and whether the context is far."""
 
+from typing import Any
+
 import numpy as np
 from scipy.spatial.distance import cdist
 
@@ -45,7 +47,7 @@ class Fit:
         Rows that lack classes do not, since matching pulls their noise apart into false classes.
         """
         gain = self._misfit(*unadapted) - _TIMES_MATCHED * self._misfit(*matched)
-        return float(np.interp(gain * weight * (1 - 1 / len(matched[1].count)), _FAR, (0, 1)))
+        return float(np.interp(gain * weight * (1 - 1 / len(matched[1].sizes)), _FAR, (0, 1)))
 
     def outliers(self, statistics: np.ndarray, seen: Seen, earlier: int) -> np.ndarray:
         """The rows that overflow, or that dwarf the others and so many `earlier` ordinary ones."""
@@ -54,13 +56,13 @@ class Fit:
             if passes.layers or reference.classes is None:
                 spread = (statistics[1] + passes.epsilon).clip(1e-12)
                 energy = ((seen.mean - statistics[0]) ** 2 + seen.variance) / spread
-                energy = np.where(seen.count > 0, passes.layer_means(energy), 0)
+                energy = np.where(seen.sizes > 0, passes.layer_means(energy), 0)
                 loudest = passes.layer_means(reference.mean**2 + reference.variance).max(axis=0)
             else:
                 axes, centres = reference.classes.axes, reference.classes.centres
                 distances = cdist(seen.features @ axes, centres, "sqeuclidean")
                 energy, loudest = distances.min(axis=1, keepdims=True) / len(axes), np.ones(1)
-        is_broken = ~np.isfinite(energy).all(axis=1)
+        is_broken: Any = ~np.isfinite(energy).all(axis=1)
         if seen.outputs is not None:
             is_broken |= ~np.isfinite(seen.outputs).all(axis=1)
         if is_broken.all():
@@ -88,7 +90,7 @@ class Fit:
         self, statistics: np.ndarray, seen: Seen, place: int
     ) -> tuple[slice, np.ndarray, np.ndarray]:
         """The channels of the first or last layer that has seen values, and each row's moments."""
-        layers = np.flatnonzero(seen.count.any(axis=0))
+        layers = np.flatnonzero(seen.sizes.any(axis=0))
         at = self._passes.columns[layers[place] if layers.size else place]
         spread = (statistics[1, at] + self._passes.epsilon[at]).astype("float64").clip(min=1e-30)
         means = (seen.mean[:, at] - statistics[0, at]) / np.sqrt(spread)

@@ -22,14 +22,14 @@ class Seen(NamedTuple):
     """What a pass saw of each row. Channels are those of all SBN layers, side by side.
 
     Attributes:
-        count: `(rows, layers)`: how many values each layer's channels had. 0 if all were masked.
+        sizes: `(rows, layers)`: how many values each layer's channels had. 0 if all were masked.
         mean: `(rows, channels)`: of the layers' inputs, and likewise `variance`.
         outputs: The shared `Dense` layer's logits if there is a head. Otherwise the network's
             output, if that is one vector per row, or else None.
         features: What that `Dense` layer read, or None.
     """
 
-    count: np.ndarray
+    sizes: np.ndarray
     mean: np.ndarray
     variance: np.ndarray
     outputs: Any
@@ -125,9 +125,9 @@ class Passes:
         ):
             last[0] = backend.cast(first, ops.dtype(start))
         nothing = ops.zeros((real.shape[0], 1), ops.dtype(start))
-        parts = [(start[:, :0], *[nothing[:, :0]] * 3)]
+        parts: list[tuple[Tensor, ...]] = [(start[:, :0], *[nothing[:, :0]] * 3)]
         for layer, at in columns.items():  # A layer that was not called has seen no values.
-            blank = None if layer in solved else (nothing, *[nothing * start[:1, at]] * 2)
+            blank = () if layer in solved else (nothing, *[nothing * start[:1, at]] * 2)
             found, rows = solved.get(layer, (start[:, at], blank))
             parts.append((found, *rows))
         statistics, *seen = (ops.concatenate(part, axis=1) for part in zip(*parts, strict=True))

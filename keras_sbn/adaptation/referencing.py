@@ -116,7 +116,7 @@ class _Survey:
             sums.moments = np.zeros((3, classes + 1, len(passes.epsilon)))
         spread = statistics[1] + passes.epsilon
         spread = np.where(spread > 0, spread, 1).astype(seen.mean.dtype)
-        count = np.repeat(seen.count, passes.widths, axis=1)
+        count = np.repeat(seen.sizes, passes.widths, axis=1)
         mean, variance = (seen.mean - statistics[0]) / np.sqrt(spread), seen.variance / spread
         present, group = np.unique(labels, return_inverse=True)
         members = (group == np.arange(len(present))[:, None]).astype(mean.dtype)

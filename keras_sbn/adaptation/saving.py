@@ -75,7 +75,7 @@ def load(knowledge: Knowledge, model: keras.Model, arrays: Mapping[str, Any]) ->
     table.rows = np.array(header["rows"])
     table.stale = np.isin(np.arange(len(table.names)), header["stale"])
     table.lineage, table.origin = header["lineage"], header["origin"]
-    table.before_fit, table.stamp = {}, {}
+    table.before_fit, table.at_start, table.stamp = {}, {}, {}
 
 
 @contextlib.contextmanager

@@ -79,14 +79,8 @@ class Window:
         x = x if self.x is None else join_rows([self.x, x])
         # What was seen before the window opened tells its first outliers from a new normal.
         start = self.start._replace(rows=max(min(self.earlier, size) - count, 0))
-        return Window(
-            start,
-            self.earlier,
-            *take_rows((x, labels, classes, times), kept),
-            count,
-            waiting,
-            self.report,
-        )
+        x, labels, classes, times = take_rows((x, labels, classes, times), kept)
+        return Window(start, self.earlier, x, labels, classes, times, count, waiting, self.report)
 
     def solved(self, found: Estimate, report: Report, size: int) -> "Window":
         x, labels, times = take_rows((self.x, self.labels, self.times), found.kept)

@@ -140,10 +140,10 @@ class ContextTrainer(keras.Model):
                     message = "`fit` was given no `context`, so it trains only the pooled one."
                     warnings.warn(message, stacklevel=2)
                 given = self._rows(x, y, context)
-                self._check_contexts(given.ids, pools)
                 pooled = table.pooled if pools else None
                 x, y = training_data.make_batches(given, pooled, seed, options), None
             rows = self._training_rows(x, y, None, steps=options.get("steps_per_epoch"))
+            self._check_contexts(rows, pools)
         held = options.get("validation_data")
         validated = np.unique(held[0][-1]) if isinstance(held, tuple) else None
         settling = Settling(self._settler, rows, self._steps.trained, validated, pools)
@@ -236,8 +236,11 @@ class ContextTrainer(keras.Model):
         own = {id(weight) for weight in self.context_table.weights.values()}
         return any(id(weight) not in own for weight in self.trainable_weights)
 
-    def _check_contexts(self, ids: np.ndarray, pools: bool) -> None:
-        if pools and self._knowledge.by_context.any() and not np.ptp(ids):
+    def _check_contexts(self, rows: TrainingRows, pools: bool) -> None:
+        if not (pools and self._knowledge.by_context.any()):
+            return
+        first = next(rows.read()).ids[0]
+        if all((batch.ids == first).all() for batch in rows.read()):
             raise ValueError(
                 "The model was trained on several contexts, and `x` holds one. Training shared "
                 "weights on it would make that one the pooled context and the reference for all "

@@ -85,7 +85,7 @@ class KMeansContexts(keras.callbacks.Callback):
                 "Each KMeansAssignment must be fitted in all processes or in none. Load the same "
                 f"weights in each. Received: fitted={states}, by process"
             )
-        layers = itertools.chain(self._readers, *self._readers.values())
+        layers: Any = itertools.chain(self._readers, *self._readers.values())
         with all_or_nothing(x for layer in layers for x in layer.non_trainable_weights):
             # In calling order, since one assignment's ids may shape the next one's features.
             for assignment in self._readers:

@@ -21,6 +21,8 @@ from keras_sbn.contexts.table import Columns, State, Table, stack
 from keras_sbn.runtime.host import to_host
 
 _POOLED = ("moving_mean", "moving_variance", "gamma", "beta")
+# A squared distance in deviations that sampling the pooled rows can explain.
+_SAME_CONTEXTS = 0.01
 _SIGNED = ("mean", "gamma", "beta", "kernel", "bias", "means")
 
 
@@ -95,6 +97,7 @@ def before_training(table: Table, is_trained: bool) -> None:
         table.origin = version_of(table)
     table.before_fit, table.stamp = {}, stamp_of(table)
     _note(table, [name for name, k in table.ids.items() if table.rows[k]])
+    table.at_start = dict(table.before_fit)
 
 
 def carry_over(table: Table, rows: np.ndarray) -> None:
@@ -107,8 +110,37 @@ def carry_over(table: Table, rows: np.ndarray) -> None:
     _note(table, [name for name in absent if name not in table.before_fit])  # A callback set these.
     table.stamp = stamp_of(table)
     if absent:
-        columns = read_states(table, {name: table.before_fit[name] for name in absent})
+        baseline = _baseline(table, rows)
+        columns = read_states(table, {name: table.before_fit[name] | baseline for name in absent})
         table.put([table.ids[name] for name in absent], absent, columns)
+
+
+def _baseline(table: Table, rows: np.ndarray) -> State:
+    """If `fit` was given other contexts than before, what their pooled statistics would have been.
+
+    Pooled statistics move with the contexts as well as with the weights. The contexts that are
+    trained again show the weights' part alone.
+    """
+    again = {table.ids[name]: x for name, x in table.at_start.items() if name in table.ids}
+    if not (ids := [k for k in again if rows[k]]) or not table.contexts.layers:
+        return {}
+    now = table.read(table.pooled)
+    keys = [key for key in now if key.endswith(("moving_mean", "moving_variance"))]
+    before, after = (
+        now | {key: np.average(columns[key], 0, rows[ids]) for key in keys}
+        for columns in (stack([again[k] for k in ids], keys), table.read_many(ids))
+    )
+    # With the same contexts as before, those and the pooled one have the same mean both times.
+    gaps = [
+        (own["0/moving_mean"] - stamp["pooled/0/moving_mean"]) ** 2
+        / stamp["pooled/0/moving_variance"].clip(min=1e-12)
+        for own, stamp in ((before, again[ids[0]]), (after, table.stamp))
+    ]
+    if np.mean(gaps, axis=1).max() < _SAME_CONTEXTS:
+        return {}
+    after, before = ({f"pooled/{key}": x[key] for key in x} | x for x in (after, before))
+    back = _carried(table, after | now, before)
+    return {f"pooled/{key}": back[key] for key in keys}
 
 
 def _note(table: Table, names: list[Name]) -> None:

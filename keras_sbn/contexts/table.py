@@ -44,6 +44,7 @@ class Table:
         lineage: The version that the shared weights had when they first counted as trained. It is
             None until `fit` has fixed it. `origin` is the version before that `fit`, if another.
         before_fit: The states from which `fit` carries contexts over, unless they have changed.
+        at_start: All states as they were when `fit` began.
         stamp: The version and the pooled statistics when `fit` last did so.
         is_fitting: Whether `fit` is running, whose compiled step needs the weights' shapes to stay.
         on_change: Is called with the name of each context that was written, removed or measured.
@@ -64,6 +65,7 @@ class Table:
         self.lineage: str | None = None
         self.origin: str | None = None
         self.before_fit: dict[Name, State] = {}
+        self.at_start: dict[Name, State] = {}
         self.stamp: State = {}
         self.is_fitting = False
         self.on_change: Callable[[Name], None] = _ignore

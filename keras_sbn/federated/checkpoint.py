@@ -3,8 +3,8 @@
 Format 1 has these entries. `tests/federated/format_1*.checkpoint` pin it.
 
     header            UTF-8 JSON as bytes: "format", "run", "settings", "history"; "clients", the
-                      names of the clients whose state the file holds; and, if they are known,
-                      "data", each client's fingerprint (see `fingerprint`)
+                      names of the clients whose state the file holds; and, except in early files,
+                      "data", the clients' fingerprints that are known (see `fingerprint`)
     global/KEY        the server's weights; one that is not shared has its initial value
     client/N/KEY      the local weights of the Nth of those clients
     client/N/pending  its gradients that await a step, if any (see `accumulation`)
@@ -37,6 +37,7 @@ class Checkpoint:
     weights: Arrays = field(default_factory=dict)
     local: dict[str, Arrays] = field(default_factory=dict)
     data: dict[str, list[str]] = field(default_factory=dict)
+    is_early: bool = False  # Whether the file is from before headers had "data".
 
     def weights_of(self, client: str | None, weights: Weights) -> Arrays:
         """The global weights, with the client's local ones in their places. Without a client, or
@@ -56,7 +57,7 @@ def save(path: Path, checkpoint: Checkpoint) -> None:
         "settings": checkpoint.settings,
         "history": checkpoint.history,
         "clients": list(checkpoint.local),
-        **({"data": checkpoint.data} if checkpoint.data else {}),
+        "data": checkpoint.data,
     }
     entries: dict[str, Any] = {"header": np.frombuffer(json.dumps(header).encode(), "uint8")}
     entries |= {f"global/{key}": value for key, value in checkpoint.weights.items()}
@@ -99,7 +100,7 @@ def completed(saved: Checkpoint, weights: Weights, path: Path) -> Checkpoint:
             f"`model` must be built like the one in {path}, but its model is another: "
             f"{fault}.{advice}"
         )
-    if not saved.data:  # Files from before they knew their data convolved such filters with zeros.
+    if saved.is_early:  # Its filters of one weight were standardized to zeros.
         for arrays in saved.weights, *saved.local.values():
             for key in arrays.keys() & weights.layers.keys():
                 if key.endswith(".0") and getattr(weights.layers[key], "has_single_weights", False):
@@ -128,8 +129,9 @@ def _read(stream: BinaryIO) -> Checkpoint:
     for arrays in (weights := groups.get("global", {}), *local.values()):
         if fault := non_finite(arrays):
             raise ValueError(fault)
+    run, settings, history = (header[key] for key in ("run", "settings", "history"))
     data = dict(header.get("data", {}))
-    return Checkpoint(header["run"], header["settings"], header["history"], weights, local, data)
+    return Checkpoint(run, settings, history, weights, local, data, "data" not in header)
 
 
 def _check_directory(stream: BinaryIO, found: int) -> None:

@@ -74,7 +74,7 @@ def without_batch_axis(model: keras.Model, layers: Sequence[Layer]) -> list[Laye
     """
     if _has_only_stock_layers(model) or not model.built:
         return []
-    moved = {}
+    moved: dict[Layer, bool] = {}
 
     def note(layer: Layer, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if tree.flatten([args, kwargs.get("inputs")])[0].shape[0] not in (rows, None):

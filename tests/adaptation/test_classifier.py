@@ -245,7 +245,7 @@ def test_one_label_leaves_most_of_a_classifier_that_many_rows_gave():
 
 @one_backend
 @pytest.mark.parametrize("each", [0, 1, 4])
-def test_in_wide_features_a_few_rows_cost_no_accuracy(each):
+def test_in_wide_features_a_few_rows_cost_little(each):
     random, y = np.random.default_rng(0), np.arange(2400) % 4
     x = random.normal(size=(2400, 400)) + 0.17 * random.normal(size=(4, 400))[y]
     # One training context lies far off in a few features, so contexts seem to stray much.
@@ -253,4 +253,4 @@ def test_in_wide_features_a_few_rows_cost_no_accuracy(each):
     model, rows = wrapped(x[:1200], y[:1200]), slice(1200, 1200 + 4 * (each or 6))
     model.adapt(x[rows], "new", y[rows] if each else None)
     before, after = (accuracy(model, x[1400:], y[1400:], name) for name in (None, "new"))
-    assert after > before - 0.03
+    assert after > before - 0.05

@@ -6,7 +6,7 @@ import pytest
 from keras import layers
 from numpy.testing import assert_allclose, assert_array_equal
 
-from keras_sbn import ContextModel, recalibrate
+from keras_sbn import ContextBatches, ContextModel, recalibrate
 from tests.adaptation import cases
 from tests.adaptation.cases import NAMES, NEW_X, WHO, X, Y, predict, snapshot
 from tests.adaptation.heads import add_user
@@ -195,3 +195,16 @@ def test_a_state_tree_carries_the_contexts_or_is_refused():
     with pytest.raises(ValueError, match=r"lacks '.*another/moving_mean"):
         other.set_state_tree(model.get_state_tree("numpy_array"))
     assert other.contexts == NAMES
+
+
+@pytest.mark.one_backend
+def test_training_on_other_contexts_does_not_move_those_that_are_carried():
+    model = fit(fresh(), epochs=2)
+    before = model.get_context("ann")
+    model.compile(keras.optimizers.SGD(1e-6), cases.LOSS, jit_compile=False)
+    model.fit(X[192:], Y[192:], batch_size=128, context=WHO[192:], verbose=0)
+    assert model.stale_contexts == ["ann", "bo"]
+    for key in "0/moving_mean", "0/moving_variance", "1/moving_mean", "1/moving_variance":
+        assert_allclose(model.get_context("ann")[key], before[key], atol=0.01)
+    with pytest.raises(ValueError, match="`x` holds one"):
+        model.fit(ContextBatches(X[:96], Y[:96], np.zeros(96, int)), verbose=0)
