@@ -29,7 +29,7 @@ def train(model: keras_sbn.ContextModel, data: Data, epochs: int) -> None:
     rate = keras.optimizers.schedules.CosineDecay(5e-3, epochs * -(-len(data.x) // 128))
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
     model.compile(keras.optimizers.AdamW(rate, weight_decay=1e-2), loss)
-    model.fit(data.x, data.y, context=data.subject, batch_size=128, epochs=epochs, verbose=0)
+    model.fit(data.x, data.y, context=data.context, batch_size=128, epochs=epochs, verbose=0)
 
 
 @contextlib.contextmanager
@@ -62,11 +62,12 @@ def serving(model: keras_sbn.ContextModel, folder: Path) -> Iterator[Callable[..
 
 
 def run(data: Data, fold: int, epochs: int, more_epochs: int, labels: int, folder: Path) -> None:
-    held_out = np.unique(data.subject)[fold::3]
-    known = data.where(~np.isin(data.subject, held_out))
-    in_both = np.intersect1d(data.subject[data.session == 0], data.subject[data.session > 0])
+    held_out = np.unique(data.context)[fold::3].astype(str)  # A URL holds a name as text.
+    data = data._replace(context=data.context.astype(str))
+    known = data.where(~np.isin(data.context, held_out))
+    in_both = np.intersect1d(data.context[data.session == 0], data.context[data.session > 0])
     users = np.intersect1d(held_out, in_both).tolist()
-    later = {user: data.where((data.subject == user) & (data.session > 0)) for user in users}
+    later = {user: data.where((data.context == user) & (data.session > 0)) for user in users}
 
     def show(title: str, predict: Callable[[str, np.ndarray], Any]) -> None:
         right = [np.argmax(predict(user, own.x), 1) == own.y for user, own in later.items()]
@@ -80,7 +81,7 @@ def run(data: Data, fold: int, epochs: int, more_epochs: int, labels: int, folde
         return device.run(None, {device.get_inputs()[0].name: x, "profile": profile})[0]
 
     network = keras_sbn.models.band_power_net(data.x.shape[1:], int(data.y.max()) + 1)
-    model = keras_sbn.ContextModel(network, contexts=np.unique(known.subject))
+    model = keras_sbn.ContextModel(network, contexts=np.unique(known.context))
     train(model, known, epochs)
     model.export(folder / "model.onnx", format="onnx", profile_input=True, verbose=False)
     device = onnxruntime.InferenceSession(folder / "model.onnx")  # It knows of no user.
@@ -89,7 +90,7 @@ def run(data: Data, fold: int, epochs: int, more_epochs: int, labels: int, folde
     with serving(model, folder) as ask:
         show("Before calibrating", lambda user, x: on_server(None, x))
         for user in users:
-            own = data.where((data.subject == user) & (data.session == 0))
+            own = data.where((data.context == user) & (data.session == 0))
             rank = np.cumsum(own.y[:, None] == own.y, axis=1).diagonal()  # within its class
             y = np.where(rank <= labels, own.y, -1)
             ask("PUT", f"/contexts/{user}", inputs=own.x, labels=y)

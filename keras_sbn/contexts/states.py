@@ -122,7 +122,9 @@ def _baseline(table: Table, rows: np.ndarray) -> State:
     trained again show the weights' part alone.
     """
     again = {table.ids[name]: x for name, x in table.at_start.items() if name in table.ids}
-    if not (ids := [k for k in again if rows[k]]) or not table.contexts.layers:
+    # An adapted context's statistics were estimated, where these must have been measured.
+    ids = [k for k, x in again.items() if rows[k] and not (x["stale"] or x.get("head/trust"))]
+    if not ids or not table.contexts.layers:
         return {}
     now = table.read(table.pooled)
     keys = [key for key in now if key.endswith(("moving_mean", "moving_variance"))]
@@ -130,13 +132,13 @@ def _baseline(table: Table, rows: np.ndarray) -> State:
         now | {key: np.average(columns[key], 0, rows[ids]) for key in keys}
         for columns in (stack([again[k] for k in ids], keys), table.read_many(ids))
     )
-    # With the same contexts as before, those and the pooled one have the same mean both times.
-    gaps = [
-        (own["0/moving_mean"] - stamp["pooled/0/moving_mean"]) ** 2
-        / stamp["pooled/0/moving_variance"].clip(min=1e-12)
+    # Among the same contexts as before, they lie as far from the pooled one as they did.
+    first, second = (
+        (own["0/moving_mean"] - stamp["pooled/0/moving_mean"])
+        / np.sqrt(stamp["pooled/0/moving_variance"].clip(min=1e-12))
         for own, stamp in ((before, again[ids[0]]), (after, table.stamp))
-    ]
-    if np.mean(gaps, axis=1).max() < _SAME_CONTEXTS:
+    )
+    if np.mean((first - second) ** 2) < _SAME_CONTEXTS:
         return {}
     after, before = ({f"pooled/{key}": x[key] for key in x} | x for x in (after, before))
     back = _carried(table, after | now, before)

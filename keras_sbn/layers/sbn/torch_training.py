@@ -73,10 +73,10 @@ def _measure(
     own, seen = host[: len(ids)].astype("int64"), host[len(ids) : -1]
     members = np.zeros(size, "int64")  # Any one of a context's rows serves as its pivot.
     members[own] = np.arange(len(own))
-    rows = np.bincount(own, minlength=size).astype("float64")
+    rows: Any = np.bincount(own, minlength=size).astype("float64")
     count = rows * math.prod(x.shape[i] for i in positions)
     enough = count >= parameters.min_samples
-    rates = rates_of(seen, rows, count, parameters, np)
+    rates: Any = rates_of(seen, rows, count, parameters, np)
     columns = np.array([rows, 1 / np.maximum(rows, 1), enough / np.maximum(count, 1), *rates])
     rows, per_row, share, *rates = torch.from_numpy(columns[:, :, None]).to(means).unbind()
 
