@@ -46,6 +46,8 @@ class Fit:
 
         Rows that lack classes do not, since matching pulls their noise apart into false classes.
         """
+        if len(self._passes.layers) == 1 and matched[1].sizes.max() > 1:
+            return 0.0  # A lone norm on signals or images sees no classes, so any rows fit it.
         gain = self._misfit(*unadapted) - _TIMES_MATCHED * self._misfit(*matched)
         return float(np.interp(gain * weight * (1 - 1 / len(matched[1].sizes)), _FAR, (0, 1)))
 

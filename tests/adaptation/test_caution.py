@@ -147,3 +147,15 @@ def test_one_long_update_in_class_order_sees_every_class():
     model, (x, y) = trained(), subject(19, labels=np.arange(600) // 200, spread=5)
     model.update(x, "stream")
     assert accuracy(model, x, y, "stream") > 0.9
+
+
+def test_one_class_of_signals_does_not_pass_for_a_gain_under_a_lone_norm():
+    random, y = np.random.default_rng(0), np.arange(384) % 2
+    x = (random.normal(size=(384, 32, 1)) * (1 + 3 * y[:, None, None])).astype("float32")
+    inputs = keras.Input((32, 1))
+    network = keras.Model(inputs, layers.Dense(1)(keras.ops.mean(keras.ops.abs(inputs), axis=1)))
+    network.set_weights([np.array([[8.0]]), np.array([-16.0])])
+    model = ContextModel(network, range(3), input_axis=-1)
+    model.set_reference(x, y, np.arange(384) // 128)
+    model.adapt(1.5 * x[y == 1][:32], "new")
+    assert np.mean((predict(model, 1.5 * x, "new")[:, 0] > 0) == y) > 0.95
