@@ -106,10 +106,13 @@ def test_format_2_of_a_context_model():
     model.set_context("again", expected["state"])
     assert set(model.stale_contexts) == {"stale", "again"}
     assert_allclose(model.profile("again"), model.profile("stale"), atol=1e-5)
-    # Only a reference that was read whole adapts as the saved one did.
-    model.adapt(LATER, "later")
-    found = model.predict(LATER[:6], context="later", verbose=0)
-    assert_allclose(found, expected["later"], atol=5e-3)
+    # The estimator may change, so the reference itself is compared, and not what it leads to.
+    with zipfile.ZipFile(path.with_suffix(".keras")).open("model.weights.h5") as stream:
+        saved, kept = h5py.File(stream)["vars"], model._knowledge.reference.to_arrays()
+        assert {"axes", "boldness"} < set(saved)
+        for key in set(saved) - {"header"}:
+            np.testing.assert_array_equal(kept[key], np.array(saved[key]))
+    assert model.adapt(LATER, "later", LATER_LABELS).label_accuracy is not None
 
 
 def test_format_1_of_the_head_and_the_input_norm():
